@@ -1,0 +1,34 @@
+# Each target sets up what it needs in $(VENV). Each is also a plain `python -m ...` command, shown as it runs,
+# for an environment that already has the dependencies. ARGS is passed on to that command.
+PYTHON ?= python3
+VENV ?= .venv
+# Versions to hold the environment to, as pip requirements.
+PINS ?=
+ARGS ?=
+RUN := $(VENV)/bin/python -m
+
+.PHONY: demo test lint kernel-report
+
+demo: $(VENV)/has-package
+	$(RUN) fusedml pretrain --out runs/demo-$(shell date +%Y%m%d-%H%M%S) $(ARGS)
+
+test: $(VENV)/has-test
+	$(RUN) pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(VENV)/bin/lint-imports
+
+kernel-report: $(VENV)/has-test
+	$(RUN) tests.support.kernel_report $(ARGS)
+
+$(VENV)/has-package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) pip install --quiet --editable . $(PINS)
+	@touch $@
+
+$(VENV)/has-%: $(VENV)/has-package
+	$(RUN) pip install --quiet --editable ".[$*]" $(PINS)
+	@touch $@
