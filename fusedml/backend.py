@@ -1,0 +1,91 @@
+"""The one place that chooses between the Triton kernels and the plain PyTorch reference."""
+
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Literal, get_args
+
+import torch
+
+from fusedml import reference
+
+Backend = Literal["triton", "reference"]
+
+_KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+# A plain global, because a ContextVar breaks torch.compile(fullgraph=True) on torch 2.11.
+_forced: Backend | None = None
+_warned: set[str] = set()
+
+
+@contextmanager
+def use_backend(name: Backend) -> Iterator[None]:
+    """Runs every operation in the block, in every thread, on the named backend.
+
+    Under "triton" an input that has no kernel raises NotImplementedError, and CPU tensors go to Triton's
+    interpreter, which is slow and meant for checking.
+    """
+    global _forced
+    if name not in get_args(Backend):
+        raise ValueError(f"backend must be 'triton' or 'reference', not {name!r}")
+    if name == "triton" and "triton" not in sys.modules and not torch.cuda.is_available():
+        # Triton reads this once, on import. With no GPU the interpreter is the only way to run a kernel.
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def choose(operation: str, tensor: torch.Tensor, obstacle: str | None = None) -> ModuleType:
+    """Returns `fusedml.kernels` or `fusedml.reference`, which export the same functions.
+
+    `obstacle` is the caller's own reason, if it has one, why no kernel takes this input.
+    """
+    if _forced == "reference" or (_forced is None and not (tensor.is_cuda and _HAS_TRITON)):
+        return reference
+    obstacle = obstacle or _obstacle(tensor)
+    if obstacle is None:
+        from fusedml import kernels
+
+        return kernels
+    message = f"{operation} has no Triton kernel for {obstacle}"
+    if _forced == "triton":
+        raise NotImplementedError(message)
+    if not torch.compiler.is_compiling() and message not in _warned:  # a warning would break the graph
+        _warned.add(message)
+        warnings.warn(f"fusedml: {message}, so plain PyTorch runs instead", stacklevel=3)
+    return reference
+
+
+def uses_kernels(device: torch.device) -> bool:
+    """Whether ordinary float32 work on this device goes to the kernels."""
+    return choose("this run", torch.empty(0, device=device)) is not reference
+
+
+def _obstacle(tensor: torch.Tensor) -> str | None:
+    if not _HAS_TRITON:
+        return "a process in which Triton is not installed"
+    if tensor.dtype not in _KERNEL_DTYPES:
+        return str(tensor.dtype)
+    if tensor.is_cuda:
+        if torch.version.hip is not None:
+            return "AMD GPUs"
+        if torch.cuda.get_device_capability(tensor.device)[0] < 8:
+            return "GPUs older than compute capability 8.0"
+    elif tensor.is_cpu:
+        from fusedml.kernels import interpreter
+
+        if not interpreter.ACTIVE:
+            return "CPU tensors, unless TRITON_INTERPRET=1 is set before Triton is imported"
+        if tensor.dtype == torch.bfloat16 and not interpreter.COMPUTES_BFLOAT16:
+            return "bfloat16 on the CPU, which Triton's interpreter computes wrongly"
+    elif not tensor.is_meta:
+        return f"{tensor.device.type} tensors"
+    return None

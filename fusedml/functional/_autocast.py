@@ -1,0 +1,22 @@
+"""The dtypes that torch's own operations would take and give under `torch.autocast`."""
+
+import torch
+from torch import Tensor
+
+
+def _applies_to(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64
+
+
+def for_product(tensor: Tensor) -> Tensor:
+    """An operand of a matrix product, in the active autocast dtype if there is one."""
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if _applies_to(tensor) else tensor
+
+
+def norm_dtype(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Autocast runs layer norm in float32 on accelerators, and leaves it alone on the CPU."""
+    return torch.promote_types(dtype, torch.float32) if _applies_to(tensor) and not tensor.is_cpu else dtype
+
+
+def loss_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if _applies_to(tensor) else tensor.dtype

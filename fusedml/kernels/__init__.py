@@ -1,0 +1,22 @@
+"""Triton kernels. Each function here has a twin of the same signature in `fusedml.reference`.
+
+They trust their arguments: `fusedml.functional` has checked them.
+"""
+
+from fusedml.kernels.adamw import adamw_step
+from fusedml.kernels.attention import varlen_attention
+from fusedml.kernels.bias_gelu import bias_gelu
+from fusedml.kernels.embedding import embedding_layer_norm
+from fusedml.kernels.gradient_norm import gradient_norm
+from fusedml.kernels.layer_norm import add_layer_norm
+from fusedml.kernels.linear_cross_entropy import linear_cross_entropy
+
+__all__ = [
+    "adamw_step",
+    "add_layer_norm",
+    "bias_gelu",
+    "embedding_layer_norm",
+    "gradient_norm",
+    "linear_cross_entropy",
+    "varlen_attention",
+]

@@ -1,0 +1,177 @@
+"""y = layer_norm(dropout(x + input_bias) + residual) over the rows of a [rows, width] matrix.
+
+Everything but x is optional. Backward redoes the sum from x and the residual: reading one more matrix there
+costs what writing the sum in forward would, and the sum is never rounded to half precision.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedml.kernels.launch import (
+    ceil_div,
+    contiguous,
+    empty_for,
+    if_given,
+    launcher,
+    power_of_two,
+    refuse_double_backward,
+)
+from fusedml.kernels.partial_sums import sum_partials
+from fusedml.kernels.pieces.dropout import draw_seed, drop_in_rows
+from fusedml.kernels.pieces.normalize import normalize, normalize_backward
+from fusedml.kernels.pieces.rows import add_row, load_tile, row_indices, store_partial_sum
+from fusedml.kernels.settings import Gpu, Settings, Tunable, gpu_of, persistent_programs
+
+
+@triton.jit
+def _sum_inputs(x_ptr, input_bias_ptr, residual_ptr, seed_ptr, dropout_p, row, col, inside,
+                WIDTH: tl.constexpr):
+    total = add_row(load_tile(x_ptr, row, col, inside, WIDTH), input_bias_ptr, col, WIDTH)
+    total = drop_in_rows(total, seed_ptr, dropout_p, row, col)
+    if residual_ptr is not None:
+        total += load_tile(residual_ptr, row, col, inside, WIDTH)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _layer_norm_forward_kernel(x_ptr, input_bias_ptr, residual_ptr, weight_ptr, bias_ptr, seed_ptr,
+                               y_ptr, stats_ptr, rows, eps, dropout_p,
+                               WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr):
+    row = row_indices(tl.program_id(0), BLOCK_ROWS)
+    col = tl.arange(0, BLOCK_COLS)[None, :]
+    inside = (row < rows) & (col < WIDTH)
+    total = _sum_inputs(x_ptr, input_bias_ptr, residual_ptr, seed_ptr, dropout_p, row, col, inside, WIDTH)
+    y = normalize(total, weight_ptr, bias_ptr, stats_ptr, eps, row, col, rows, WIDTH)
+    tl.store(y_ptr + row * WIDTH + col, y, mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _layer_norm_backward_kernel(grad_y_ptr, x_ptr, input_bias_ptr, residual_ptr, weight_ptr, seed_ptr,
+                                stats_ptr, grad_x_ptr, grad_residual_ptr, partial_ptr, rows, dropout_p,
+                                WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr):
+    col = tl.arange(0, BLOCK_COLS)[None, :]
+    # Whole tiles, so that threads exchange their sums once, after the loop.
+    grad_input_bias = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
+    grad_weight = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
+    grad_bias = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
+
+    for tile in range(tl.program_id(0), tl.cdiv(rows, BLOCK_ROWS), tl.num_programs(0)):
+        row = row_indices(tile, BLOCK_ROWS)
+        inside = (row < rows) & (col < WIDTH)
+        grad_y = load_tile(grad_y_ptr, row, col, inside, WIDTH)
+        total = _sum_inputs(x_ptr, input_bias_ptr, residual_ptr, seed_ptr, dropout_p, row, col, inside, WIDTH)
+        grad_total, weight_terms = normalize_backward(grad_y, total, weight_ptr, stats_ptr, row, col, rows,
+                                                      WIDTH)
+        grad_x = drop_in_rows(grad_total, seed_ptr, dropout_p, row, col)
+        tl.store(grad_x_ptr + row * WIDTH + col, grad_x, mask=inside)
+        if residual_ptr is not None:
+            tl.store(grad_residual_ptr + row * WIDTH + col, grad_total, mask=inside)
+        if input_bias_ptr is not None:
+            grad_input_bias += grad_x
+        grad_weight += weight_terms
+        grad_bias += grad_y
+
+    store_partial_sum(partial_ptr, 0, grad_weight, col, WIDTH)
+    store_partial_sum(partial_ptr, 1, grad_bias, col, WIDTH)
+    if input_bias_ptr is not None:
+        store_partial_sum(partial_ptr, 2, grad_input_bias, col, WIDTH)
+
+
+def whole_row_tile(width: int, per_thread: int) -> Settings:
+    """A tile of whole rows, several if they are narrow, with about `per_thread` elements to a thread."""
+    cols = power_of_two(width)
+    warps = min(max(cols // (32 * per_thread), 4), 16)
+    # Past 64 rows the row indices and statistics outweigh the data.
+    rows = min(max(32 * warps * per_thread // cols, 1), 64)
+    return {"BLOCK_ROWS": rows, "BLOCK_COLS": cols, "num_warps": warps}
+
+
+@Tunable
+def layer_norm_forward_settings(gpu: Gpu, width: int, itemsize: int) -> Settings:
+    return whole_row_tile(width, per_thread=16)
+
+
+@Tunable
+def layer_norm_backward_settings(gpu: Gpu, width: int, itemsize: int) -> Settings:
+    return whole_row_tile(width, per_thread=8)
+
+
+def _forward_outputs(x: Tensor, out_dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=out_dtype), x.new_empty((x.shape[0], 2), dtype=torch.float32)
+
+
+@launcher(_forward_outputs)
+def layer_norm_forward(
+    x: Tensor, out_dtype: torch.dtype, input_bias: Tensor | None, residual: Tensor | None,
+    weight: Tensor | None, bias: Tensor | None, seed: Tensor | None, eps: float, dropout_p: float,
+) -> tuple[Tensor, Tensor]:
+    y, stats = _forward_outputs(x, out_dtype)
+    rows, width = x.shape
+    settings = layer_norm_forward_settings(gpu_of(x.device), width=width, itemsize=x.itemsize)
+    _layer_norm_forward_kernel[(ceil_div(rows, settings["BLOCK_ROWS"]),)](
+        x, input_bias, residual, weight, bias, seed, y, stats, rows, eps, dropout_p, WIDTH=width, **settings,
+    )
+    return y, stats
+
+
+def _backward_outputs(
+    x: Tensor, input_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None,
+    bias: Tensor | None, *_: Any,
+) -> list[Tensor]:
+    return [empty_for(tensor, x) for tensor in (x, input_bias, residual, weight, bias)]
+
+
+@launcher(_backward_outputs)
+def layer_norm_backward(
+    x: Tensor, input_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None,
+    bias: Tensor | None, seed: Tensor | None, stats: Tensor, grad_y: Tensor, dropout_p: float,
+) -> list[Tensor]:
+    grads = _backward_outputs(x, input_bias, residual, weight, bias)
+    grad_x, grad_input_bias, grad_residual, grad_weight, grad_bias = grads
+    rows, width = x.shape
+    gpu = gpu_of(x.device)
+    settings = layer_norm_backward_settings(gpu, width=width, itemsize=x.itemsize)
+    programs = persistent_programs(gpu, settings, ceil_div(rows, settings["BLOCK_ROWS"]))
+    sums = [if_given(weight, grad_weight), if_given(bias, grad_bias)]
+    if input_bias is not None:
+        sums.append(grad_input_bias)
+    partial = stats.new_empty((len(sums), programs, width))
+    _layer_norm_backward_kernel[(programs,)](
+        grad_y, x, input_bias, residual, weight, seed, stats, grad_x, if_given(residual, grad_residual),
+        partial, rows, dropout_p, WIDTH=width, **settings,
+    )
+    sum_partials(partial, sums)
+    return grads
+
+
+class _AddLayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, input_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None,
+        bias: Tensor | None, eps: float, dropout_p: float, out_dtype: torch.dtype,
+    ) -> Tensor:
+        seed = draw_seed(dropout_p, x.device)
+        y, stats = layer_norm_forward(x, out_dtype, input_bias, residual, weight, bias, seed, eps, dropout_p)
+        ctx.save_for_backward(x, input_bias, residual, weight, bias, seed, stats)
+        ctx.dropout_p = dropout_p
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        x, input_bias, residual, weight, bias, seed, stats = ctx.saved_tensors
+        inputs = x, input_bias, residual, weight, bias
+        grads = layer_norm_backward(*inputs, seed, stats, grad_y.contiguous(), ctx.dropout_p)
+        return *(if_given(inputs[i], grad) for i, grad in enumerate(grads)), None, None, None
+
+
+def add_layer_norm(
+    x: Tensor, input_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None,
+    bias: Tensor | None, eps: float, dropout_p: float, out_dtype: torch.dtype,
+) -> Tensor:
+    tensors = [contiguous(tensor) for tensor in (x, input_bias, residual, weight, bias)]
+    return _AddLayerNorm.apply(*tensors, eps, dropout_p, out_dtype)

@@ -1,0 +1,205 @@
+"""AdamW with clipping, loss scaling and master weights in the same pass."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusedml import backend
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class AdamW(torch.optim.AdamW):
+    """`torch.optim.AdamW`, with its arguments and state dicts, in a few launches for any number of tensors.
+
+    `max_grad_norm` clips the norm of all gradients together, as `clip_grad_norm_` before each step would,
+    but leaves `.grad` as it is. The norm before clipping is then in `grad_norm`, on the device.
+
+    A half-precision parameter gets float32 moments and a float32 master weight, so small updates add up.
+
+    A step reads nothing back, so a CUDA graph can capture it. Give `lr` as a tensor on the parameters'
+    device if it is to change between replays. `foreach`, `fused` and `capturable` change nothing.
+    """
+
+    # GradScaler then leaves its scale and its verdict in `grad_scale` and `found_inf`, for the kernel to read.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        **options: Any,
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm must be positive or None, not {max_grad_norm}")
+        if options.get("differentiable"):
+            raise ValueError("differentiable=True needs torch.optim.AdamW: this step has no backward")
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+        self.max_grad_norm = max_grad_norm
+        self.grad_norm: Tensor | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm, "grad_norm": self.grad_norm}
+
+    @torch.no_grad()
+    def initialize_state(self) -> None:
+        """Allocates every trainable parameter's state now, instead of at its first step."""
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.requires_grad:
+                    self._state_of(param, group)
+
+    def master_weight(self, param: Tensor) -> Tensor:
+        """The parameter at full precision, as of its last step."""
+        master = self.state.get(param, {}).get("master")
+        return param.detach() if master is None else master
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        params = [param for group in self.param_groups for param in group["params"]]
+        indices = [index for group in state_dict["param_groups"] for index in group["params"]]
+        # torch would round the moments to each parameter's dtype, and leave step counts where they were.
+        states = {
+            param: {name: _adopt(name, value, param) for name, value in state_dict["state"][index].items()}
+            for param, index in zip(params, indices, strict=False)
+            if index in state_dict["state"]
+        }
+        rates = [group["lr"] for group in self.param_groups]
+        super().load_state_dict({**state_dict, "state": {}})
+        self.state.update(states)
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            if isinstance(rate, Tensor):  # it stays a device tensor, whichever form was saved
+                group["lr"] = rate.new_full((), float(group["lr"]))
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        batches = [
+            (group, params, [self._state_of(param, group) for param in params])
+            for group in self.param_groups
+            for params in _batches_with_gradients(group["params"])
+        ]
+        grads = [
+            [_laid_out_like(param.grad, state["exp_avg"]) for param, state in zip(params, states, strict=True)]
+            for _, params, states in batches
+        ]
+        factor = self._gradient_factor(grads)
+        for (group, params, states), batch_grads in zip(batches, grads, strict=True):
+            self._update(group, params, batch_grads, states, factor)
+        return loss
+
+    def _gradient_factor(self, grads: list[list[Tensor]]) -> Tensor | None:
+        """What undoes the loss scale and clips, or None if there is nothing to do."""
+        scale = getattr(self, "grad_scale", None)
+        factor = None if scale is None else scale.reciprocal()
+        if self.max_grad_norm is None or not grads:
+            return factor
+        alike: dict[tuple, list[Tensor]] = defaultdict(list)
+        for batch in grads:
+            alike[batch[0].device, batch[0].dtype] += batch
+        norms = [backend.choose("AdamW", batch[0]).gradient_norm(batch) for batch in alike.values()]
+        norm = norms[0]
+        for other in norms[1:]:
+            norm = torch.hypot(norm, other.to(norm.device))
+        self.grad_norm = norm if factor is None else norm * factor.to(norm.device)
+        clip = (self.max_grad_norm / (self.grad_norm + 1e-6)).clamp(max=1)
+        return clip if factor is None else clip * factor.to(norm.device)
+
+    def _update(
+        self,
+        group: dict[str, Any],
+        params: list[Tensor],
+        grads: list[Tensor],
+        states: list[dict[str, Tensor]],
+        factor: Tensor | None,
+    ) -> None:
+        first = params[0]
+        if group["maximize"]:
+            factor = states[0]["step"].new_full((), -1) if factor is None else -factor
+        found_inf = getattr(self, "found_inf", None)
+        updated = [_laid_out_like(param, state["exp_avg"]) for param, state in zip(params, states, strict=True)]
+        backend.choose("AdamW", first, _gradient_obstacle(grads[0])).adamw_step(
+            updated,
+            grads,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["step"] for state in states],
+            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+            [state["master"] for state in states] if first.dtype in _HALF else [],
+            group["lr"],
+            None if factor is None else factor.to(first.device, _state_dtype(first)),
+            None if found_inf is None else found_inf.to(first.device).reshape(()),
+            *(float(value) for value in (*group["betas"], group["eps"], group["weight_decay"])),
+        )
+        for param, result in zip(params, updated, strict=True):
+            if result is not param:
+                param.copy_(result)
+
+    def _state_of(self, param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        state = self.state[param]
+        if not state:
+            state["step"] = param.new_zeros((), dtype=torch.float32)
+            for name in ("exp_avg", "exp_avg_sq"):
+                state[name] = torch.zeros_like(param, dtype=_state_dtype(param))
+        mean = state["exp_avg"]
+        if (mean.shape, mean.device, mean.dtype) != (param.shape, param.device, _state_dtype(param)):
+            # The model was moved or cast since. The kernel goes by addresses, so the state has to follow.
+            state.update({name: _adopt(name, value, param) for name, value in state.items()})
+            mean = state["exp_avg"]
+        if group["amsgrad"] and "max_exp_avg_sq" not in state:
+            state["max_exp_avg_sq"] = torch.zeros_like(mean)
+        if param.dtype not in _HALF:
+            state.pop("master", None)
+        elif "master" not in state:
+            state["master"] = torch.empty_like(mean).copy_(param)
+        return state
+
+
+def _state_dtype(param: Tensor) -> torch.dtype:
+    return torch.float64 if param.dtype == torch.float64 else torch.float32
+
+
+def _gradient_obstacle(grad: Tensor) -> str | None:
+    return "float64 gradients" if grad.dtype == torch.float64 else None
+
+
+def _adopt(name: str, value: Tensor | float, param: Tensor) -> Tensor:
+    """A copy of one entry of a parameter's state, on its device and in its layout."""
+    value = torch.as_tensor(value)
+    if name == "step":
+        return value.to(param.device, torch.float32, copy=True).reshape(())
+    if value.shape != param.shape:
+        raise ValueError(f"the state's {name} is {list(value.shape)}, but its parameter is {list(param.shape)}")
+    return torch.empty_like(param, dtype=_state_dtype(param)).copy_(value)
+
+
+def _batches_with_gradients(params: Iterable[Tensor]) -> list[list[Tensor]]:
+    """The parameters that have gradients, in batches that one launch can take."""
+    batches = defaultdict(list)
+    for param in params:
+        grad = param.grad
+        if grad is None:
+            continue
+        if grad.layout != torch.strided or not param.is_floating_point():
+            raise TypeError(f"AdamW takes dense, real gradients, not {grad.layout} {grad.dtype}")
+        if type(grad) is not Tensor:
+            raise TypeError(f"AdamW updates plain tensors, not {type(grad).__name__}: use torch.optim.AdamW")
+        batches[param.device, param.dtype, grad.dtype].append(param)
+    return list(batches.values())
+
+
+def _laid_out_like(tensor: Any, model: Tensor) -> Tensor:
+    """The tensor, or a copy of it, with its elements in the same order in memory as the dense `model`."""
+    if (tensor.is_contiguous() and model.is_contiguous()) or tensor.stride() == model.stride():
+        return tensor
+    return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)

@@ -1,0 +1,61 @@
+"""Each row's cross-entropy on hidden @ weight.T + bias, a slice of the classes at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fusedml.reference.linear import linear
+
+# A slice this small stays in a CPU's cache, and its memory is reused instead of being mapped afresh.
+_SLICE_ELEMENTS = 2**21
+_NARROWEST_SLICE = 512
+
+
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, smoothing: float
+) -> Tensor:
+    classes = weight.shape[0]
+    width = classes
+    if not torch.compiler.is_compiling():  # a slice width that follows the row count would recompile
+        width = max(_SLICE_ELEMENTS // max(hidden.shape[0], 1), _NARROWEST_SLICE)
+    if width >= classes:
+        logits = _logits(hidden, weight, bias)
+        return F.cross_entropy(logits, target, ignore_index=ignore_index, reduction="none", label_smoothing=smoothing)
+
+    weights = weight.split(width)
+    # A finite floor, because a slice whose classes are all ruled out with -inf would have NaN gradients.
+    biases = [None] * len(weights) if bias is None else bias.clamp(min=torch.finfo(bias.dtype).min).split(width)
+    terms = [
+        checkpoint(
+            _slice_terms,
+            hidden,
+            weights[index],
+            biases[index],
+            target - index * width,
+            smoothing / classes,
+            1 - smoothing,
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
+        for index in range(len(weights))
+    ]
+    log_sums, wanted = (torch.stack(term) for term in zip(*terms, strict=True))
+    return torch.where(target == ignore_index, 0, log_sums.logsumexp(0) - wanted.sum(0))
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.to(hidden.dtype)
+    return linear(hidden, weight, bias).to(torch.promote_types(hidden.dtype, torch.float32))
+
+
+def _slice_terms(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, each_share: float, target_share: float
+) -> tuple[Tensor, Tensor]:
+    """This slice's log-sum-exp, and its part of the logit that the smoothed target expects."""
+    logits = _logits(hidden, weight, bias)
+    column = target.clamp(0, weight.shape[0] - 1)
+    wanted = torch.where(column == target, logits.gather(1, column[:, None])[:, 0], 0) * target_share
+    if each_share:
+        wanted = wanted + logits.sum(1) * each_share
+    return logits.logsumexp(1), wanted

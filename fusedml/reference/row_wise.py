@@ -1,0 +1,48 @@
+"""The operations that treat each row of a matrix alone."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedml.reference.dropout import dropout
+
+
+def add_layer_norm(
+    x: Tensor,
+    input_bias: Tensor | None,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dropout_p: float,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    total = dropout(x if input_bias is None else x + input_bias, dropout_p)
+    if residual is not None:
+        total = total + residual
+    dtypes = [tensor.dtype for tensor in (total, weight, bias) if tensor is not None]
+    dtype = functools.reduce(torch.promote_types, dtypes, out_dtype)
+    weight, bias = (None if tensor is None else tensor.to(dtype) for tensor in (weight, bias))
+    return F.layer_norm(total.to(dtype), total.shape[-1:], weight, bias, eps).to(out_dtype)
+
+
+def bias_gelu(x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
+    return F.gelu(x if bias is None else x + bias, approximate="tanh" if tanh else "none").to(x.dtype)
+
+
+def embedding_layer_norm(
+    tables: list[Tensor],
+    ids: list[Tensor],
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    dropout_p: float,
+    padding_idx: int | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    total = F.embedding(ids[0], tables[0], padding_idx)
+    for table, index in zip(tables[1:], ids[1:], strict=True):
+        total = total + F.embedding(index, table)
+    return dropout(add_layer_norm(total, None, None, weight, bias, eps, 0.0, out_dtype), dropout_p)

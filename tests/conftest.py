@@ -1,0 +1,48 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import ON_GPU
+
+# torch demands this before it lets cuBLAS run under use_deterministic_algorithms.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+if not ON_GPU:
+    import tests.support.interpreter  # noqa: F401
+
+settings.register_profile(
+    "quick",
+    max_examples=12,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+def pytest_make_parametrize_id(val):
+    return str(val).removeprefix("torch.") if isinstance(val, torch.dtype) else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path_factory, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setenv("FUSEDML_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def launches():
+    """Runs the test on the Triton kernels, checked, and lists the name of each one launched."""
+    from tests.support.launches import checked_kernels
+
+    with checked_kernels() as names:
+        yield names

@@ -1,0 +1,81 @@
+"""A small call of every differentiable operation, for the tests that all of them must pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from fusedml import functional
+from tests.support import DEVICE
+from tests.support.accuracy import randn
+
+
+@dataclass
+class Call:
+    run: Callable
+    inputs: dict[str, torch.Tensor]
+    kernel: str
+
+
+def attention(rows, dtype, dropout_p):
+    cu_seqlens = torch.tensor([0, rows // 3, rows], device=DEVICE)
+    return Call(
+        lambda q, k, v: functional.varlen_attention(q, k, v, cu_seqlens, 512, dropout_p),
+        {name: randn(rows, 2, 16, dtype=dtype) for name in "qkv"},
+        "attention_forward",
+    )
+
+
+def qkv_attention(rows, dtype, dropout_p):
+    cu_seqlens = torch.tensor([0, rows // 3, rows], device=DEVICE)
+    return Call(
+        lambda qkv: functional.varlen_qkv_attention(qkv, cu_seqlens, 512, dropout_p, is_causal=True),
+        {"qkv": randn(rows, 3, 2, 16, dtype=dtype)},
+        "attention_forward",
+    )
+
+
+def add_layer_norm(rows, dtype, dropout_p):
+    return Call(
+        lambda x, residual, weight, bias, input_bias: functional.add_layer_norm(
+            x, residual, weight, bias, dropout_p=dropout_p, input_bias=input_bias
+        ),
+        {name: randn(rows, 24, dtype=dtype) for name in ("x", "residual")}
+        | {name: randn(24, dtype=dtype) for name in ("weight", "bias", "input_bias")},
+        "layer_norm_forward",
+    )
+
+
+def layer_norm(rows, dtype, dropout_p):
+    inputs = {"x": randn(rows, 2, 12, dtype=dtype)}
+    return Call(lambda x: functional.layer_norm(x, (12,)), inputs, "layer_norm_forward")
+
+
+def bias_gelu(rows, dtype, dropout_p):
+    inputs = {"x": randn(rows, 24, dtype=dtype), "bias": randn(24, dtype=dtype)}
+    return Call(functional.bias_gelu, inputs, "bias_gelu_forward")
+
+
+def embedding(rows, dtype, dropout_p):
+    ids = [torch.randint(5, (2 * rows,), device=DEVICE)[::2] for _ in range(2)]
+    return Call(
+        lambda words, positions, weight, bias: functional.embedding_layer_norm(
+            ids, [words, positions], weight, bias, dropout_p=dropout_p
+        ),
+        {name: randn(5, 24, dtype=dtype) for name in ("words", "positions")}
+        | {name: randn(24, dtype=dtype) for name in ("weight", "bias")},
+        "embedding_forward",
+    )
+
+
+def linear_cross_entropy(rows, dtype, dropout_p):
+    target = torch.randint(11, (2 * rows,), device=DEVICE)[::2]
+    return Call(
+        lambda hidden, weight, bias: functional.linear_cross_entropy(hidden, weight, bias, target, reduction="none"),
+        {"hidden": randn(rows, 24, dtype=dtype), "weight": randn(11, 24, dtype=dtype), "bias": randn(11, dtype=dtype)},
+        "logit_statistics",
+    )
+
+
+WITH_DROPOUT = [attention, qkv_attention, add_layer_norm, embedding]
+EVERY_OPERATION = [*WITH_DROPOUT, layer_norm, bias_gelu, linear_cross_entropy]

@@ -1,0 +1,151 @@
+"""A forward and backward pass of each operation on the default device, and the switches that change its code.
+
+Each workload makes its inputs, and returns a function that runs it and returns its results.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import combinations, product
+
+import torch
+
+from fusedml import functional, optim
+from tests.support import DTYPES
+
+
+def _random(*shape, dtype, present=True, scale=1.0):
+    return (scale * torch.randn(shape)).to(dtype).requires_grad_() if present else None
+
+
+def _with_backward(operation, *inputs):
+    leaves, grad = [tensor for tensor in inputs if tensor is not None], None
+
+    def run():
+        nonlocal grad
+        output = operation(*inputs)
+        grad = torch.randn_like(output) if grad is None else grad
+        return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
+
+    return run
+
+
+def attention(dtype, dim=64, heads=4, length=128, dropout=0.1, causal=False, padded=False, tokens=32768):
+    cu_seqlens = torch.arange(0, tokens + 1, length, dtype=torch.int32)
+    key_counts = cu_seqlens.diff() - 1 if padded else None
+    return _with_backward(
+        lambda qkv: functional.varlen_qkv_attention(qkv, cu_seqlens, length, dropout, causal, key_counts=key_counts),
+        _random(tokens, 3, heads, dim, dtype=dtype),
+    )
+
+
+def layer_norm(dtype, width=256, dropout=0.1, residual=True, input_bias=True, affine=True, tokens=32768):
+    return _with_backward(
+        lambda first, *rest: functional.add_layer_norm(*rest, dropout_p=dropout, input_bias=first),
+        _random(width, dtype=dtype, present=input_bias),
+        _random(tokens, width, dtype=dtype),
+        _random(tokens, width, dtype=dtype, present=residual),
+        _random(width, dtype=dtype, present=affine),
+        _random(width, dtype=dtype, present=affine),
+    )
+
+
+def bias_gelu(dtype, width=1024, approximate="none", bias=True, tokens=32768):
+    return _with_backward(
+        lambda *inputs: functional.bias_gelu(*inputs, approximate),
+        _random(tokens, width, dtype=dtype),
+        _random(width, dtype=dtype, present=bias),
+    )
+
+
+def embedding(dtype, width=256, dropout=0.1, sizes=(30522, 512, 2), ids=torch.int32, tokens=32768):
+    lookups = [torch.randint(size, (tokens,), dtype=ids) for size in sizes]
+    return _with_backward(
+        lambda weight, bias, *tables: functional.embedding_layer_norm(lookups, tables, weight, bias, 1e-12, dropout),
+        _random(width, dtype=dtype),
+        _random(width, dtype=dtype),
+        *(_random(size, width, dtype=dtype) for size in sizes),
+    )
+
+
+def linear_cross_entropy(dtype, width=256, classes=30522, bias=True, smoothing=0.0, tokens=4915):
+    target = torch.randint(classes, (tokens,))
+    return _with_backward(
+        lambda *inputs: functional.linear_cross_entropy(*inputs, target, label_smoothing=smoothing),
+        _random(tokens, width, dtype=dtype),
+        _random(classes, width, dtype=dtype, scale=width**-0.5),
+        _random(classes, dtype=dtype, present=bias),
+    )
+
+
+def adamw(dtype, amsgrad=False, clip=1.0, scaled=False, offset=0, tokens=2**24):
+    param = _random(offset + tokens, dtype=dtype)[offset:].detach().requires_grad_()
+    param.grad = torch.randn_like(param)
+    optimizer = optim.AdamW([param], 0.5, amsgrad=amsgrad, max_grad_norm=clip)
+    if scaled:
+        optimizer.grad_scale, optimizer.found_inf = torch.ones(()), torch.zeros(())
+
+    def run():
+        optimizer.step()
+        return [param.detach(), *optimizer.state[param].values()]
+
+    return run
+
+
+@dataclass
+class Workload:
+    build: Callable
+    switches: dict[str, tuple]
+    real_sizes: list[dict]
+
+
+_EITHER = (False, True)
+WORKLOADS = {
+    workload.build.__name__: workload
+    for workload in (
+        Workload(
+            attention,
+            {"dim": (1, 64, 80, 256), "heads": (1, 4), "length": (128, 1024), "dropout": (0.0, 0.1)}
+            | {"causal": _EITHER, "padded": _EITHER},
+            [{}, {"dropout": 0.0}, {"dim": 32}, {"length": 4096, "dropout": 0.0}, {"dim": 128}, {"dim": 256}],
+        ),
+        Workload(
+            layer_norm,
+            {"width": (1, 768, 16384), "dropout": (0.0, 0.1)}
+            | dict.fromkeys(("residual", "input_bias", "affine"), _EITHER),
+            [{"width": width} for width in (256, 768, 4096)],
+        ),
+        Workload(
+            bias_gelu,
+            {"width": (1, 1024), "approximate": ("none", "tanh"), "bias": _EITHER},
+            [{"width": 1024}, {"width": 3072, "approximate": "tanh"}],
+        ),
+        Workload(
+            embedding,
+            {"width": (1, 768), "dropout": (0.0, 0.1), "sizes": ((30522, 512, 2), (1,))}
+            | {"ids": (torch.int32, torch.int64)},
+            [{"width": 256}, {"width": 768}],
+        ),
+        Workload(
+            linear_cross_entropy,
+            {"width": (1, 768), "classes": (1, 30522), "bias": _EITHER, "smoothing": (0.0, 0.1)},
+            [{"width": 256}, {"width": 768}],
+        ),
+        Workload(adamw, {"amsgrad": _EITHER, "clip": (None, 1.0), "scaled": _EITHER, "offset": (0, 1)}, [{}]),
+    )
+}
+
+
+def pairwise_cover(switches):
+    """A short list of settings in which every two values of different switches meet. Greedy."""
+    candidates = {values: set(combinations(enumerate(values), 2)) for values in product(*switches.values())}
+    missing = set().union(*candidates.values())
+    cover = []
+    while missing:
+        best = max(candidates, key=lambda values: len(candidates[values] & missing))
+        missing -= candidates[best]
+        cover.append(dict(zip(switches, best, strict=True)))
+    return cover
+
+
+def cover_of(name, arches):
+    return pairwise_cover({"arch": tuple(arches), "dtype": DTYPES, **WORKLOADS[name].switches})
