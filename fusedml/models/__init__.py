@@ -1,0 +1,7 @@
+"""Models built from the fused operations, with transformers' state-dict keys and folder format."""
+
+from fusedml.models.bert.config import BertConfig
+from fusedml.models.bert.masked_lm import BertForMaskedLM
+from fusedml.models.bert.model import BertModel
+
+__all__ = ["BertConfig", "BertForMaskedLM", "BertModel"]

@@ -1,0 +1,120 @@
+"""BERT's embeddings and layers, on packed tokens. The nesting of modules is what gives transformers' keys."""
+
+import torch
+from torch import Tensor, nn
+
+from fusedml import functional
+from fusedml.models.bert.config import BertConfig
+from fusedml.modules.packing import Sequences
+
+
+class Embeddings(nn.Module):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.word_embeddings = nn.Embedding(config.vocab_size, width, config.pad_token_id)
+        self.position_embeddings = nn.Embedding(config.max_position_embeddings, width)
+        self.token_type_embeddings = nn.Embedding(config.type_vocab_size, width)
+        self.LayerNorm = nn.LayerNorm(width, config.layer_norm_eps)
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+
+    def forward(self, words: Tensor, position_ids: Tensor, token_type_ids: Tensor) -> Tensor:
+        """`words` is ids, or else each token's embedding."""
+        table, padding_idx = self.word_embeddings.weight, self.word_embeddings.padding_idx
+        if words.is_floating_point():
+            table, padding_idx = words.to(table.dtype), None
+            words = torch.arange(table.shape[0], device=table.device)
+        return functional.embedding_layer_norm(
+            [words, position_ids, token_type_ids],
+            [table, self.position_embeddings.weight, self.token_type_embeddings.weight],
+            self.LayerNorm.weight,
+            self.LayerNorm.bias,
+            self.LayerNorm.eps,
+            _rate(self.dropout),
+            padding_idx,
+        )
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.query = nn.Linear(config.hidden_size, config.hidden_size)
+        self.key = nn.Linear(config.hidden_size, config.hidden_size)
+        self.value = nn.Linear(config.hidden_size, config.hidden_size)
+        self.dropout = nn.Dropout(config.attention_probs_dropout_prob)
+        self.heads = config.num_attention_heads
+
+    def forward(self, hidden: Tensor, sequences: Sequences) -> Tensor:
+        # Joining the weights moves far fewer bytes than reading the hidden states three times.
+        weight = torch.cat([self.query.weight, self.key.weight, self.value.weight])
+        bias = torch.cat([self.query.bias, self.key.bias, self.value.bias])
+        qkv = functional.linear(hidden, weight, bias).unflatten(1, (3, self.heads, -1))
+        return functional.varlen_qkv_attention(
+            qkv, sequences.cu_seqlens, sequences.max_seqlen, _rate(self.dropout), key_counts=sequences.key_counts
+        ).flatten(1)
+
+
+class DenseAddNorm(nn.Module):
+    def __init__(self, in_features: int, config: BertConfig) -> None:
+        super().__init__()
+        self.dense = nn.Linear(in_features, config.hidden_size)
+        self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        norm = self.LayerNorm
+        x = functional.linear(x, self.dense.weight)
+        return functional.add_layer_norm(
+            x, residual, norm.weight, norm.bias, norm.eps, _rate(self.dropout), input_bias=self.dense.bias
+        )
+
+
+class DenseGelu(nn.Module):
+    def __init__(self, out_features: int, config: BertConfig) -> None:
+        super().__init__()
+        self.dense = nn.Linear(config.hidden_size, out_features)
+        self.approximate = config.gelu_approximation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.bias_gelu(functional.linear(x, self.dense.weight), self.dense.bias, self.approximate)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.self = SelfAttention(config)
+        self.output = DenseAddNorm(config.hidden_size, config)
+
+    def forward(self, hidden: Tensor, sequences: Sequences) -> Tensor:
+        return self.output(self.self(hidden, sequences), hidden)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.attention = Attention(config)
+        self.intermediate = DenseGelu(config.intermediate_size, config)
+        self.output = DenseAddNorm(config.intermediate_size, config)
+
+    def forward(self, hidden: Tensor, sequences: Sequences) -> Tensor:
+        hidden = self.attention(hidden, sequences)
+        return self.output(self.intermediate(hidden), hidden)
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.layer = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+
+    def forward(self, hidden: Tensor, sequences: Sequences, every_layer: bool = False) -> list[Tensor]:
+        """The last layer's output or, with `every_layer`, the input and each layer's output."""
+        earlier = []
+        for layer in self.layer:
+            if every_layer:
+                earlier.append(hidden)
+            hidden = layer(hidden, sequences)
+        return [*earlier, hidden]
+
+
+def _rate(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0

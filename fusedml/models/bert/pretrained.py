@@ -1,0 +1,88 @@
+"""Loading and saving, for BERT and every head on it."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fusedml.models import folder
+from fusedml.models.bert.config import BertConfig
+
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+class PretrainedBert(nn.Module):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        # A transformers config is welcome too.
+        self.config = config if isinstance(config, BertConfig) else BertConfig.from_dict(config.to_dict())
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    @classmethod
+    def from_pretrained(cls, source: folder.Source, *, dtype: torch.dtype | None = None, **changes: Any) -> Self:
+        """Loads a folder or a hub model, in eval mode and by default in the dtype that it was saved in.
+
+        `changes` overrule fields of its config. Other heads' weights are passed over; a missing one is an error.
+        """
+        config = dataclasses.replace(BertConfig.from_pretrained(source), **changes)
+        weights = {_plain_key(key): tensor for key, tensor in folder.read_weights(source).items()}
+        with torch.device("meta"):
+            model = cls._to_hold(config, weights)
+
+        aliases: dict[nn.Parameter, list[str]] = {}
+        for name, param in model.named_parameters(remove_duplicate=False):
+            aliases.setdefault(param, []).append(name)
+        state: dict[str, Tensor] = {}
+        for param, names in aliases.items():
+            stored = [weights[key] for key in map(_plain_key, names) if key in weights]
+            _check_stored(stored, names, param.shape, source)
+            dtype = dtype or stored[0].dtype
+            # One Parameter under all its names keeps tied weights tied. The copy frees it from the mapped file.
+            state |= dict.fromkeys(names, nn.Parameter(stored[0].to(dtype, copy=True)))
+        model.load_state_dict(state, assign=True)
+        return model.eval()
+
+    def save_pretrained(self, path: folder.Source) -> None:
+        """Writes config.json and model.safetensors, which transformers loads too."""
+        config = self.config.to_dict()
+        config.pop("torch_dtype", None)
+        config |= {"architectures": [type(self).__name__], "dtype": str(self.dtype).removeprefix("torch.")}
+        # A tied weight is stored once, under the first of its names.
+        folder.write_model(Path(path), config, dict(self.named_parameters()))
+
+    @classmethod
+    def _to_hold(cls, config: BertConfig, weights: dict[str, Tensor]) -> Self:
+        return cls(config)
+
+    def _initialize(self, part: nn.Module) -> None:
+        for module in part.modules():
+            if isinstance(module, (nn.Linear, nn.Embedding)):
+                nn.init.normal_(module.weight, std=self.config.initializer_range)
+            if isinstance(module, nn.Linear):
+                nn.init.zeros_(module.bias)
+            elif isinstance(module, nn.Embedding) and module.padding_idx is not None:
+                nn.init.zeros_(module.weight[module.padding_idx])
+
+
+def _plain_key(key: str) -> str:
+    for old, new in _OLD_NAMES.items():
+        key = key.replace(old, new)
+    return key.removeprefix("bert.")
+
+
+def _check_stored(stored: list[Tensor], names: list[str], shape: torch.Size, source: folder.Source) -> None:
+    if not stored:
+        raise ValueError(f"{source} has no weight {names[0]}")
+    if stored[0].shape != shape:
+        raise ValueError(f"{source} has {names[0]} as {list(stored[0].shape)}, but its config implies {list(shape)}")
+    if not all(torch.equal(stored[0], other) for other in stored[1:]):
+        raise ValueError(f"{source} has different values for {' and '.join(names)}: pass tie_word_embeddings=False")

@@ -1,0 +1,1 @@
+"""The torch modules, and the pieces that models are built from."""
