@@ -1,0 +1,3 @@
+from fusedml.cli import main
+
+main()

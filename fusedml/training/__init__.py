@@ -1,0 +1,1 @@
+"""Pretraining, from a text file to a model folder."""

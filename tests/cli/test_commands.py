@@ -1,0 +1,136 @@
+import json
+import sysconfig
+from pathlib import Path
+
+import pytest
+import transformers
+from typer.testing import CliRunner
+
+from fusedml.cli import app
+from tests.support import ON_GPU
+from tests.support.text import story
+
+SMALL = ["--preset", "tiny", "--seq-len", "16", "--batch-tokens", "32", "--steps", "2"]
+
+
+def fusedml(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def corpus(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "corpus.txt").write_text(story())
+
+
+def assert_one_line_error(result, message):
+    assert result.exit_code == 1
+    assert len(result.stderr.splitlines()) == 1
+    assert message in result.stderr
+
+
+def test_from_text_to_a_model_that_transformers_loads(tmp_path):
+    result = fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL, "--steps", 150, "--batch-tokens", 256)
+    assert result.exit_code == 0
+    assert "guesses:" in result.stdout
+    last = metrics(tmp_path / "run")[-1]
+    assert last["step"] == 150
+    assert last["held_out_loss"] < last["unigram_loss"] - 1.3
+    assert (tmp_path / "run/loss.png").read_bytes().startswith(b"\x89PNG")
+
+    text = "Blue whales [MASK] deep ."
+    best = transformers.pipeline("fill-mask", "run", device="cpu")(text)[0]
+    assert best["token_str"] == "swim"
+    assert fusedml("fill-mask", "run", text).stdout.startswith(f"swim {best['score']:.1%}")
+    pair = transformers.AutoTokenizer.from_pretrained("run")("red", "foxes")
+    assert pair["token_type_ids"] == [0, 0, 0, 1, 1]
+    assert_one_line_error(fusedml("fill-mask", "run", "nothing hidden"), "no [MASK]")
+    assert_one_line_error(fusedml("fill-mask", "run", "[MASK] " * 600), "602 tokens")
+
+    assert fusedml("pretrain", "corpus.txt", "--out", "again", "--tokenizer", "run", *SMALL).exit_code == 0
+    assert (tmp_path / "again/tokenizer.json").read_text() == (tmp_path / "run/tokenizer.json").read_text()
+
+
+def test_a_few_steps_on_the_kernels(tmp_path, launches):
+    (tmp_path / "corpus.txt").write_text(story(8))
+    for backend in ("reference", "triton"):
+        assert not launches
+        arguments = ["--backend", backend, "--vocab-size", 70, *SMALL]
+        assert fusedml("pretrain", "corpus.txt", "--out", backend, *arguments).exit_code == 0
+    assert launches.count("adamw") >= 4
+    [ours], [expected] = metrics(tmp_path / "triton"), metrics(tmp_path / "reference")
+    for name in ("loss", "held_out_loss"):
+        assert ours[name] == pytest.approx(expected[name], rel=2e-2 if ON_GPU else 1e-4)
+
+
+def test_the_same_seed_gives_the_same_model(tmp_path):
+    runs = {"a": [], "b": [], "seed": ["--seed", 1], "init": ["--init", "standard"], "drop": ["--dropout", 0.1]}
+    for out, arguments in runs.items():
+        assert fusedml("pretrain", "corpus.txt", "--out", out, *SMALL, *arguments).exit_code == 0
+    weights = [(tmp_path / out / "model.safetensors").read_bytes() for out in runs]
+    assert weights[0] == weights[1]
+    assert len(set(weights)) == 4
+
+
+def test_one_sentence_trains(tmp_path):
+    (tmp_path / "corpus.txt").write_text("Hello there.")
+    result = fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL)
+    assert result.exit_code == 0
+    assert "losses are on the training text" in result.stdout
+
+
+def test_no_path_trains_on_the_python_documentation(tmp_path, monkeypatch):
+    # One package stands in for the standard library, which takes seconds to parse.
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: Path(json.__file__).parent)
+    assert fusedml("pretrain", "--out", "run", *SMALL, "--batch-tokens", 512).exit_code == 0
+    assert {"exception", "json"} <= json.loads((tmp_path / "run/tokenizer.json").read_text())["model"]["vocab"].keys()
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        (b"", ["bad.txt"], "bad.txt holds no text"),
+        (b" \n\n", ["corpus.txt", "bad.txt"], "bad.txt holds no text"),
+        (b"fine\ncaf\xe9\n", ["bad.txt"], "bad.txt, line 2, is not UTF-8"),
+        ("text".encode("utf-16-le"), ["bad.txt"], "bad.txt, line 1, is not UTF-8"),
+        (b"\x01\x02", ["bad.txt"], "only characters that the tokenizer drops"),
+        (b"", ["\x1b[2J[b]gone.txt"], r"\x1b[2J[b]gone.txt does not exist"),
+        (b"", ["."], "is a folder"),
+        (b"{}", ["corpus.txt", "--tokenizer", "bad.txt"], "bad.txt is not a tokenizer.json"),
+        (b"", ["corpus.txt", "--tokenizer", "bad.txt", "--vocab-size", 99], "--tokenizer brings its own"),
+        (b"", ["corpus.txt", "--out", "bad.txt/run"], "bad.txt is a file"),
+        (b"", ["corpus.txt", "--steps", 0], "--steps must be from 1"),
+        (b"", ["corpus.txt", "--seq-len", 2], "--seq-len must be from 3"),
+        (b"", ["corpus.txt", "--seq-len", 33], "--batch-tokens 32 cannot hold one --seq-len of 33"),
+        (b"", ["corpus.txt", "--vocab-size", 5], "--vocab-size must be from 16"),
+        (b"", ["corpus.txt", "--preset", "base", "--batch-tokens", 2**24], "needs at least"),
+        (b"", ["corpus.txt", "--preset", "huge"], "--preset must be one of tiny, mini"),
+        (b"", ["corpus.txt", "--lr", "nan"], "--lr must be a positive number"),
+        (b"", ["corpus.txt", "--backend", "cuda"], "backend must be 'triton' or 'reference'"),
+        (b"", ["corpus.txt", "--lr", 1e30], "the loss became NaN or infinite by step 2"),
+    ],
+)
+def test_a_fault_gets_one_line_and_leaves_the_disk_alone(content, arguments, message, tmp_path):
+    (tmp_path / "bad.txt").write_bytes(content)
+    before = files(tmp_path)
+    assert_one_line_error(fusedml("pretrain", "--out", "run", *SMALL, *arguments), message)
+    assert files(tmp_path) == before
+
+
+def test_an_earlier_run_is_never_overwritten(tmp_path):
+    assert fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL).exit_code == 0
+    before = files(tmp_path)
+    assert_one_line_error(fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL), "already holds a run")
+    assert files(tmp_path) == before
+
+
+def test_fill_mask_names_a_missing_folder(tmp_path):
+    assert_one_line_error(fusedml("fill-mask", tmp_path / "gone", "[MASK]"), "gone is not a folder")
