@@ -7,7 +7,7 @@ PINS ?=
 ARGS ?=
 RUN := $(VENV)/bin/python -m
 
-.PHONY: demo test lint kernel-report
+.PHONY: demo test lint kernel-report gpu-check bench tune profile report
 
 demo: $(VENV)/has-package
 	$(RUN) fusedml pretrain --out runs/demo-$(shell date +%Y%m%d-%H%M%S) $(ARGS)
@@ -24,11 +24,20 @@ lint: $(VENV)/has-lint
 kernel-report: $(VENV)/has-test
 	$(RUN) tests.support.kernel_report $(ARGS)
 
+gpu-check: $(VENV)/has-test
+	$(RUN) benchmarks.gpu_check $(ARGS)
+
+bench: $(VENV)/has-bench
+	$(RUN) benchmarks $(ARGS)
+
+tune profile report: $(VENV)/has-test
+	$(RUN) benchmarks.$@ $(ARGS)
+
 $(VENV)/has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) pip install --quiet --editable . $(PINS)
 	@touch $@
 
-$(VENV)/has-%: $(VENV)/has-package
+$(addprefix $(VENV)/has-,test lint bench): $(VENV)/has-%: $(VENV)/has-package
 	$(RUN) pip install --quiet --editable ".[$*]" $(PINS)
 	@touch $@

@@ -33,6 +33,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown():
+    """After a kernel faults, every CUDA call in that process fails. Exiting lets a new worker take the rest."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path_factory, monkeypatch):
     torch.manual_seed(0)

@@ -15,11 +15,16 @@ def varlen_attention(
     dropout_p: float,
     causal: bool,
 ) -> Tensor:
-    qkv = projections[0] if len(projections) == 1 else torch.stack(projections, dim=1)
-    tokens, _, heads, dim = qkv.shape
+    tokens, heads, dim = projections[0].shape[0], *projections[0].shape[-2:]
     starts, lengths = cu_seqlens[:-1].long(), cu_seqlens.diff().long()
-    key_counts = lengths if key_counts is None else torch.minimum(key_counts, lengths)
     groups = _group_by_length(lengths, max_seqlen)
+    if key_counts is None and _is_one_dense_batch(groups, lengths, tokens):
+        parts = projections[0].unbind(1) if len(projections) == 1 else projections
+        q, k, v = (part.unflatten(0, (-1, groups[0][1])).transpose(1, 2) for part in parts)
+        return dense_attention(q, k, v, None, dropout_p, causal).transpose(1, 2).flatten(0, 1)
+
+    qkv = projections[0] if len(projections) == 1 else torch.stack(projections, dim=1)
+    key_counts = lengths if key_counts is None else torch.minimum(key_counts, lengths)
     if tokens == 0 or not groups:
         return qkv[:, 0].masked_fill(qkv.new_ones((), dtype=torch.bool), 0)
 
@@ -37,7 +42,7 @@ def varlen_attention(
     outputs = []
     for batch, visible in zip(batches, masks, strict=True):
         q, k, v = (part.transpose(1, 2) for part in batch.unflatten(0, (-1, visible.shape[-1])).unbind(2))
-        outputs.append(_dense_attention(q, k, v, visible, dropout_p).transpose(1, 2).flatten(0, 1))
+        outputs.append(dense_attention(q, k, v, visible, dropout_p, False).transpose(1, 2).flatten(0, 1))
     # Padding goes to one spare row at the end.
     out = outputs[0].new_zeros((tokens + 1, heads, dim))
     return out.index_copy_(0, torch.cat(destinations), torch.cat(outputs))[:tokens]
@@ -57,11 +62,22 @@ def _group_by_length(lengths: Tensor, max_seqlen: int) -> list[tuple[Tensor, int
     return [(torch.tensor(members, device=lengths.device), length) for members, length in groups]
 
 
-def _dense_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, dropout_p: float) -> Tensor:
+def _is_one_dense_batch(groups: list[tuple[Tensor, int]], lengths: Tensor, tokens: int) -> bool:
+    if torch.compiler.is_compiling() or len(groups) != 1:
+        return False
+    members, length = groups[0]
+    return len(members) * length == tokens == int(lengths.sum())
+
+
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout_p: float, causal: bool) -> Tensor:
     if dropout_p == 0 or not q.is_cpu or q.itemsize == 2:
-        return F.scaled_dot_product_attention(q, k, v, visible, dropout_p)
+        return F.scaled_dot_product_attention(q, k, v, visible, dropout_p, causal)
     # With dropout torch has no fused CPU kernel either, and spelling it out admits a faster mask.
+    if causal:
+        visible = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).tril()
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    if visible is None:
+        return dropout(scores.softmax(-1), dropout_p) @ v
     has_keys = visible.any(-1, keepdim=True)
-    bias = q.new_zeros(visible.shape).masked_fill_(has_keys & ~visible, -torch.inf)
-    scores = torch.add(bias, q @ k.transpose(-1, -2), alpha=q.shape[-1] ** -0.5)
+    scores = scores.add_(q.new_zeros(visible.shape).masked_fill_(has_keys & ~visible, -torch.inf))
     return (dropout(scores.softmax(-1), dropout_p) @ v) * has_keys

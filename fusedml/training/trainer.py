@@ -46,10 +46,10 @@ class Trainer:
         self.lr = self._peak_lr * warmup_then_decay(self.steps_taken, self._steps)
         self._lr.fill_(self.lr)
         if self._graphed:
-            self._replay = self._replay or capture(self._run, batch.to(self.device), self.state())
+            self._replay = self._replay or capture(self.run_eagerly, batch.to(self.device), self.state())
             self._replay(batch.pin_memory())
         else:
-            self._run(batch.to(self.device))
+            self.run_eagerly(batch.to(self.device))
         self.steps_taken += 1
 
     def mean_loss(self) -> float:
@@ -69,7 +69,8 @@ class Trainer:
         for param in self._model.parameters():
             param.data = self.optimizer.master_weight(param)
 
-    def _run(self, batch: Tensor) -> None:
+    def run_eagerly(self, batch: Tensor) -> None:
+        """The device's part of a step, on a batch that is already there."""
         loss = self._loss(batch)
         loss.backward()
         self.optimizer.step()

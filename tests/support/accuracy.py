@@ -16,11 +16,11 @@ def randn(*shape, dtype=torch.float32, scale=1.0):
     return (torch.randn(shape) * scale).to(DEVICE, dtype)
 
 
-def assert_within_rule(name, ours, theirs, exact, dtype=None):
+def assert_within_rule(name, ours, theirs, exact, floor=None):
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
     if exact.numel():
         error, their_error = ((result.double() - exact).abs().max().item() for result in (ours, theirs))
-        allowed = 2 * their_error + FLOOR[dtype or ours.dtype] * exact.abs().max().item()
+        allowed = 2 * their_error + (floor or FLOOR[ours.dtype]) * exact.abs().max().item()
         assert error <= allowed, f"{name}: error {error:.3g}, PyTorch's {their_error:.3g}, allowed {allowed:.3g}"
 
 
@@ -37,7 +37,7 @@ def output_and_gradients(operation, inputs, grad_output=None):
     return {"output": output.detach(), **dict(zip(given, grads, strict=True))}, grad_output
 
 
-def assert_accurate(operation, inputs, kernels, plain=None):
+def assert_accurate(operation, inputs, kernels, plain=None, floor=None):
     """Holds the output and each input's gradient to the rule, and asserts that `kernels` were launched.
 
     PyTorch's result comes from `plain`, or else from the same call on the reference backend.
@@ -52,5 +52,5 @@ def assert_accurate(operation, inputs, kernels, plain=None):
         theirs, _ = output_and_gradients(plain or operation, inputs, grad_output)
         exact, _ = output_and_gradients(plain or operation, doubles, grad_output)
     for name in ours:
-        assert_within_rule(name, ours[name], theirs[name], exact[name])
+        assert_within_rule(name, ours[name], theirs[name], exact[name], floor)
     return ours

@@ -31,7 +31,7 @@ def recorded_launches(skip=False):
 def poisoned_allocations(enabled=True):
     """In deterministic mode torch fills `empty` tensors with NaN, so an element left unwritten shows."""
     previous = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(enabled)
+    torch.use_deterministic_algorithms(enabled, warn_only=True)
     try:
         yield
     finally:

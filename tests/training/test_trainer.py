@@ -64,7 +64,7 @@ def test_rehearsing_a_step_leaves_no_trace(make_trainer):
     trainer, batches = make_trainer("cpu")
     trainer._lr.fill_(0.1)
     with leaving_unchanged(trainer.state()):
-        trainer._run(rehearsed)
+        trainer.run_eagerly(rehearsed)
     assert losses_of(trainer, batches, 3) == expected
 
 
