@@ -21,6 +21,7 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 # A plain global, because a ContextVar breaks torch.compile(fullgraph=True) on torch 2.11.
 _forced: Backend | None = None
 _warned: set[str] = set()
+_too_old: dict[int, bool] = {}
 
 
 @contextmanager
@@ -43,12 +44,17 @@ def use_backend(name: Backend) -> Iterator[None]:
         _forced = previous
 
 
+def prefers_reference(tensor: torch.Tensor) -> bool:
+    """Whether the reference runs for this tensor whatever the operation."""
+    return _forced == "reference" or (_forced is None and not (tensor.is_cuda and _HAS_TRITON))
+
+
 def choose(operation: str, tensor: torch.Tensor, obstacle: str | None = None) -> ModuleType:
     """Returns `fusedml.kernels` or `fusedml.reference`, which export the same functions.
 
     `obstacle` is the caller's own reason, if it has one, why no kernel takes this input.
     """
-    if _forced == "reference" or (_forced is None and not (tensor.is_cuda and _HAS_TRITON)):
+    if prefers_reference(tensor):
         return reference
     obstacle = obstacle or _obstacle(tensor)
     if obstacle is None:
@@ -69,6 +75,16 @@ def uses_kernels(device: torch.device) -> bool:
     return choose("this run", torch.empty(0, device=device)) is not reference
 
 
+def reason_for_reference(tensor: torch.Tensor) -> str | None:
+    """Why work on such a tensor goes to the reference, if it does."""
+    if _forced == "reference":
+        return "chosen with use_backend"
+    if _forced is None and not tensor.is_cuda:
+        return "the kernels are for CUDA tensors"
+    obstacle = _obstacle(tensor)
+    return obstacle and f"there is no kernel for {obstacle}"
+
+
 def _obstacle(tensor: torch.Tensor) -> str | None:
     if not _HAS_TRITON:
         return "a process in which Triton is not installed"
@@ -77,7 +93,7 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
     if tensor.is_cuda:
         if torch.version.hip is not None:
             return "AMD GPUs"
-        if torch.cuda.get_device_capability(tensor.device)[0] < 8:
+        if _is_too_old(tensor.get_device()):
             return "GPUs older than compute capability 8.0"
     elif tensor.is_cpu:
         from fusedml.kernels import interpreter
@@ -89,3 +105,11 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
     elif not tensor.is_meta:
         return f"{tensor.device.type} tensors"
     return None
+
+
+def _is_too_old(gpu: int) -> bool:
+    if torch.compiler.is_compiling():  # which folds the call, and cannot trace a cache
+        return torch.cuda.get_device_capability(gpu)[0] < 8
+    if gpu not in _too_old:
+        _too_old[gpu] = torch.cuda.get_device_capability(gpu)[0] < 8
+    return _too_old[gpu]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import fusedml
 from tests.support import ON_GPU
 
 # torch demands this before it lets cuBLAS run under use_deterministic_algorithms.
@@ -56,3 +57,11 @@ def launches():
 
     with checked_kernels() as names:
         yield names
+
+
+@pytest.fixture(params=["triton", "reference"])
+def either_backend(request, launches):
+    """Runs the test on each backend, and checks that kernels ran on the one and not on the other."""
+    with fusedml.use_backend(request.param):
+        yield
+    assert bool(launches) == (request.param == "triton")

@@ -5,7 +5,9 @@ from torch import Tensor
 
 
 def _applies_to(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64
+    # Tensor.device.type alone would take as long as all the rest.
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
+    return device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64
 
 
 def for_product(tensor: Tensor) -> Tensor:

@@ -6,12 +6,21 @@ import torch
 from torch import Tensor
 
 
+# Code written for torch's own functions catches RuntimeError for the same mistakes.
+class ArgumentValueError(ValueError, RuntimeError):
+    pass
+
+
+class ArgumentTypeError(TypeError, RuntimeError):
+    pass
+
+
 def check_floating(name: str, tensor: Tensor, least_dims: int = 1) -> None:
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise TypeError(f"{name} must be a floating-point tensor, not {found}")
+        raise ArgumentTypeError(f"{name} must be a floating-point tensor, not {found}")
     if tensor.ndim < least_dims:
-        raise ValueError(f"{name} must have at least {least_dims} dimension(s), not {tensor.ndim}")
+        raise ArgumentValueError(f"{name} must have at least {least_dims} dimension(s), not {tensor.ndim}")
 
 
 def check_operand(
@@ -23,13 +32,13 @@ def check_operand(
     check_floating(name, tensor, least_dims=0)
     _check_place(name, tensor, shape, device)
     if dtype is not None and tensor.dtype != dtype:
-        raise TypeError(f"{name} must be {dtype} like the other inputs, not {tensor.dtype}")
+        raise ArgumentTypeError(f"{name} must be {dtype} like the other inputs, not {tensor.dtype}")
 
 
 def check_indices(name: str, tensor: Tensor, shape: Sequence[int] | None, device: torch.device) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
         found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise TypeError(f"{name} must be an int32 or int64 tensor, not {found}")
+        raise ArgumentTypeError(f"{name} must be an int32 or int64 tensor, not {found}")
     _check_place(name, tensor, tensor.shape if shape is None else shape, device)
 
 
@@ -45,7 +54,7 @@ def check_index_range(name: str, tensor: Tensor, size: int, ignore_index: int | 
 
 def check_probability(name: str, value: float) -> None:
     if not 0 <= value <= 1:
-        raise ValueError(f"{name} must be between 0 and 1, not {value}")
+        raise ArgumentValueError(f"{name} must be between 0 and 1, not {value}")
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
@@ -54,6 +63,6 @@ def is_free_to_read(tensor: Tensor) -> bool:
 
 def _check_place(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device) -> None:
     if tensor.shape != tuple(shape):
-        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+        raise ArgumentValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
     if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but the other inputs are on {device}")
+        raise ArgumentValueError(f"{name} is on {tensor.device}, but the other inputs are on {device}")

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fusedml import backend, reference
-from fusedml.functional._checks import check_floating, check_operand
+from fusedml.functional._checks import check_floating, check_operand, check_probability
 from fusedml.functional._rows import as_rows, shaped_like
 
 
@@ -12,10 +12,20 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return reference.linear(input, weight, bias)
 
 
-def bias_gelu(x: Tensor, bias: Tensor | None, approximate: str = "none") -> Tensor:
-    """gelu(x + bias), in the dtype of `x`. `approximate` is "none" or "tanh", as in torch."""
-    check_floating("x", x)
-    check_operand("bias", bias, x.shape[-1:], x.device)
+def bias_gelu(x: Tensor, bias: Tensor | None, approximate: str = "none", dropout_p: float = 0.0) -> Tensor:
+    """dropout(gelu(x + bias)), in the dtype of `x`. `approximate` is "none" or "tanh", as in torch."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
-    return shaped_like(backend.choose("bias_gelu", x).bias_gelu(as_rows(x), bias, approximate == "tanh"), x)
+    return _bias_activation("bias_gelu", x, bias, "gelu" if approximate == "none" else "gelu_tanh", dropout_p)
+
+
+def bias_relu(x: Tensor, bias: Tensor | None, dropout_p: float = 0.0) -> Tensor:
+    """dropout(relu(x + bias)), in the dtype of `x`."""
+    return _bias_activation("bias_relu", x, bias, "relu", dropout_p)
+
+
+def _bias_activation(name: str, x: Tensor, bias: Tensor | None, activation: str, dropout_p: float) -> Tensor:
+    check_floating("x", x)
+    check_operand("bias", bias, (x.shape[-1],), x.device)
+    check_probability("dropout_p", dropout_p)
+    return shaped_like(backend.choose(name, x).bias_activation(as_rows(x), bias, activation, float(dropout_p)), x)

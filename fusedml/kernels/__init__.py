@@ -4,8 +4,9 @@ They trust their arguments: `fusedml.functional` has checked them.
 """
 
 from fusedml.kernels.adamw import adamw_step
-from fusedml.kernels.attention import varlen_attention
-from fusedml.kernels.bias_gelu import bias_gelu
+from fusedml.kernels.attention import dense_attention, varlen_attention
+from fusedml.kernels.bias_activation import bias_activation
+from fusedml.kernels.cross_entropy import cross_entropy
 from fusedml.kernels.embedding import embedding_layer_norm
 from fusedml.kernels.gradient_norm import gradient_norm
 from fusedml.kernels.layer_norm import add_layer_norm
@@ -14,7 +15,9 @@ from fusedml.kernels.linear_cross_entropy import linear_cross_entropy
 __all__ = [
     "adamw_step",
     "add_layer_norm",
-    "bias_gelu",
+    "bias_activation",
+    "cross_entropy",
+    "dense_attention",
     "embedding_layer_norm",
     "gradient_norm",
     "linear_cross_entropy",

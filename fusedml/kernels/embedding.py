@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedml.kernels.index_sum import index_sum
-from fusedml.kernels.launch import ceil_div, launcher, refuse_double_backward
+from fusedml.kernels.launch import ceil_div, differentiably, launcher, refuse_double_backward
 from fusedml.kernels.layer_norm import whole_row_tile
 from fusedml.kernels.partial_sums import sum_partials
 from fusedml.kernels.pieces.dropout import draw_seed, drop_in_rows
@@ -171,7 +171,6 @@ def embedding_layer_norm(
     tables: list[Tensor], ids: list[Tensor], weight: Tensor, bias: Tensor, eps: float, dropout_p: float,
     padding_idx: int | None, out_dtype: torch.dtype,
 ) -> Tensor:
-    return _EmbeddingLayerNorm.apply(
-        [index.contiguous() for index in ids], eps, dropout_p, -1 if padding_idx is None else padding_idx,
-        out_dtype, *(tensor.contiguous() for tensor in (weight, bias, *tables)),
-    )
+    ids, padding_id = [index.contiguous() for index in ids], -1 if padding_idx is None else padding_idx
+    tensors = [tensor.contiguous() for tensor in (weight, bias, *tables)]
+    return differentiably(_EmbeddingLayerNorm, ids, eps, dropout_p, padding_id, out_dtype, *tensors)

@@ -39,6 +39,18 @@ def launcher(allocate: Callable[..., Any], mutates: Sequence[str] = ()) -> Calla
     return register
 
 
+class _NothingToSave:
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        pass
+
+
+def differentiably(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply`, less its host time when no gradient is being recorded."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return function.apply(*args)
+    return function.forward(_NothingToSave(), *args)
+
+
 def refuse_double_backward() -> None:
     """Call first in a backward. `once_differentiable` stays silent if the incoming gradient is a constant."""
     if torch.is_grad_enabled():

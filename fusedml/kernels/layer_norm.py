@@ -1,7 +1,8 @@
 """y = layer_norm(dropout(x + input_bias) + residual) over the rows of a [rows, width] matrix.
 
 Everything but x is optional. Backward redoes the sum from x and the residual: reading one more matrix there
-costs what writing the sum in forward would, and the sum is never rounded to half precision.
+costs what writing the sum in forward would, and the sum is never rounded to half precision. A pre-norm layer
+needs the sum as its next residual, so it can be had as a second output.
 """
 
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from fusedml.kernels.launch import (
     ceil_div,
     contiguous,
+    differentiably,
     empty_for,
     if_given,
     launcher,
@@ -39,18 +41,20 @@ def _sum_inputs(x_ptr, input_bias_ptr, residual_ptr, seed_ptr, dropout_p, row, c
 
 @triton.jit(do_not_specialize=["rows"])
 def _layer_norm_forward_kernel(x_ptr, input_bias_ptr, residual_ptr, weight_ptr, bias_ptr, seed_ptr,
-                               y_ptr, stats_ptr, rows, eps, dropout_p,
+                               y_ptr, total_ptr, stats_ptr, rows, eps, dropout_p,
                                WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr):
     row = row_indices(tl.program_id(0), BLOCK_ROWS)
     col = tl.arange(0, BLOCK_COLS)[None, :]
     inside = (row < rows) & (col < WIDTH)
     total = _sum_inputs(x_ptr, input_bias_ptr, residual_ptr, seed_ptr, dropout_p, row, col, inside, WIDTH)
+    if total_ptr is not None:
+        tl.store(total_ptr + row * WIDTH + col, total, mask=inside)
     y = normalize(total, weight_ptr, bias_ptr, stats_ptr, eps, row, col, rows, WIDTH)
     tl.store(y_ptr + row * WIDTH + col, y, mask=inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _layer_norm_backward_kernel(grad_y_ptr, x_ptr, input_bias_ptr, residual_ptr, weight_ptr, seed_ptr,
+def _layer_norm_backward_kernel(grad_y_ptr, grad_total_ptr, x_ptr, input_bias_ptr, residual_ptr, weight_ptr, seed_ptr,
                                 stats_ptr, grad_x_ptr, grad_residual_ptr, partial_ptr, rows, dropout_p,
                                 WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr):
     col = tl.arange(0, BLOCK_COLS)[None, :]
@@ -64,8 +68,9 @@ def _layer_norm_backward_kernel(grad_y_ptr, x_ptr, input_bias_ptr, residual_ptr,
         inside = (row < rows) & (col < WIDTH)
         grad_y = load_tile(grad_y_ptr, row, col, inside, WIDTH)
         total = _sum_inputs(x_ptr, input_bias_ptr, residual_ptr, seed_ptr, dropout_p, row, col, inside, WIDTH)
-        grad_total, weight_terms = normalize_backward(grad_y, total, weight_ptr, stats_ptr, row, col, rows,
-                                                      WIDTH)
+        grad_total, weight_terms = normalize_backward(grad_y, total, weight_ptr, stats_ptr, row, col, rows, WIDTH)
+        if grad_total_ptr is not None:
+            grad_total += load_tile(grad_total_ptr, row, col, inside, WIDTH)
         grad_x = drop_in_rows(grad_total, seed_ptr, dropout_p, row, col)
         tl.store(grad_x_ptr + row * WIDTH + col, grad_x, mask=inside)
         if residual_ptr is not None:
@@ -100,22 +105,26 @@ def layer_norm_backward_settings(gpu: Gpu, width: int, itemsize: int) -> Setting
     return whole_row_tile(width, per_thread=8)
 
 
-def _forward_outputs(x: Tensor, out_dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape, dtype=out_dtype), x.new_empty((x.shape[0], 2), dtype=torch.float32)
+def _forward_outputs(x: Tensor, out_dtype: torch.dtype, total_dtype: torch.dtype | None, *_: Any) -> list[Tensor]:
+    """The statistics, y and, if it is wanted, the sum."""
+    outputs = [x.new_empty((x.shape[0], 2), dtype=torch.float32), torch.empty_like(x, dtype=out_dtype)]
+    return outputs if total_dtype is None else [*outputs, torch.empty_like(x, dtype=total_dtype)]
 
 
 @launcher(_forward_outputs)
 def layer_norm_forward(
-    x: Tensor, out_dtype: torch.dtype, input_bias: Tensor | None, residual: Tensor | None,
-    weight: Tensor | None, bias: Tensor | None, seed: Tensor | None, eps: float, dropout_p: float,
-) -> tuple[Tensor, Tensor]:
-    y, stats = _forward_outputs(x, out_dtype)
+    x: Tensor, out_dtype: torch.dtype, total_dtype: torch.dtype | None, input_bias: Tensor | None,
+    residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, seed: Tensor | None, eps: float,
+    dropout_p: float,
+) -> list[Tensor]:
+    outputs = _forward_outputs(x, out_dtype, total_dtype)
+    stats, y, total = outputs[0], outputs[1], None if total_dtype is None else outputs[2]
     rows, width = x.shape
     settings = layer_norm_forward_settings(gpu_of(x.device), width=width, itemsize=x.itemsize)
     _layer_norm_forward_kernel[(ceil_div(rows, settings["BLOCK_ROWS"]),)](
-        x, input_bias, residual, weight, bias, seed, y, stats, rows, eps, dropout_p, WIDTH=width, **settings,
+        x, input_bias, residual, weight, bias, seed, y, total, stats, rows, eps, dropout_p, WIDTH=width, **settings,
     )
-    return y, stats
+    return outputs
 
 
 def _backward_outputs(
@@ -128,7 +137,8 @@ def _backward_outputs(
 @launcher(_backward_outputs)
 def layer_norm_backward(
     x: Tensor, input_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None,
-    bias: Tensor | None, seed: Tensor | None, stats: Tensor, grad_y: Tensor, dropout_p: float,
+    bias: Tensor | None, seed: Tensor | None, stats: Tensor, grad_y: Tensor, grad_total: Tensor | None,
+    dropout_p: float,
 ) -> list[Tensor]:
     grads = _backward_outputs(x, input_bias, residual, weight, bias)
     grad_x, grad_input_bias, grad_residual, grad_weight, grad_bias = grads
@@ -141,7 +151,7 @@ def layer_norm_backward(
         sums.append(grad_input_bias)
     partial = stats.new_empty((len(sums), programs, width))
     _layer_norm_backward_kernel[(programs,)](
-        grad_y, x, input_bias, residual, weight, seed, stats, grad_x, if_given(residual, grad_residual),
+        grad_y, grad_total, x, input_bias, residual, weight, seed, stats, grad_x, if_given(residual, grad_residual),
         partial, rows, dropout_p, WIDTH=width, **settings,
     )
     sum_partials(partial, sums)
@@ -152,26 +162,29 @@ class _AddLayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, input_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None,
-        bias: Tensor | None, eps: float, dropout_p: float, out_dtype: torch.dtype,
-    ) -> Tensor:
+        bias: Tensor | None, eps: float, dropout_p: float, out_dtype: torch.dtype, total_dtype: torch.dtype | None,
+    ) -> tuple[Tensor, ...]:
         seed = draw_seed(dropout_p, x.device)
-        y, stats = layer_norm_forward(x, out_dtype, input_bias, residual, weight, bias, seed, eps, dropout_p)
+        stats, *outputs = layer_norm_forward(
+            x, out_dtype, total_dtype, input_bias, residual, weight, bias, seed, eps, dropout_p,
+        )
         ctx.save_for_backward(x, input_bias, residual, weight, bias, seed, stats)
         ctx.dropout_p = dropout_p
-        return y
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_y: Tensor, grad_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         x, input_bias, residual, weight, bias, seed, stats = ctx.saved_tensors
         inputs = x, input_bias, residual, weight, bias
-        grads = layer_norm_backward(*inputs, seed, stats, grad_y.contiguous(), ctx.dropout_p)
-        return *(if_given(inputs[i], grad) for i, grad in enumerate(grads)), None, None, None
+        grads = layer_norm_backward(*inputs, seed, stats, grad_y.contiguous(), contiguous(grad_total), ctx.dropout_p)
+        return *(if_given(inputs[i], grad) for i, grad in enumerate(grads)), None, None, None, None
 
 
 def add_layer_norm(
-    x: Tensor, input_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None,
-    bias: Tensor | None, eps: float, dropout_p: float, out_dtype: torch.dtype,
-) -> Tensor:
+    x: Tensor, input_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    eps: float, dropout_p: float, out_dtype: torch.dtype, total_dtype: torch.dtype | None,
+) -> tuple[Tensor, ...]:
+    """Returns y and, given a `total_dtype`, the sum that was normalized."""
     tensors = [contiguous(tensor) for tensor in (x, input_bias, residual, weight, bias)]
-    return _AddLayerNorm.apply(*tensors, eps, dropout_p, out_dtype)
+    return differentiably(_AddLayerNorm, *tensors, eps, dropout_p, out_dtype, total_dtype)

@@ -54,7 +54,7 @@ class Tunable:
         self._chosen: dict[tuple, Settings] = {}
 
     def entry(self, problem: dict[str, int]) -> str:
-        """The table's key for a problem, such as `bias_gelu_forward_settings itemsize=2 width=1024`."""
+        """The table's key for a problem, such as `bias_activation_forward_settings itemsize=2 width=1024`."""
         return " ".join([self.rule.__name__, *(f"{name}={int(problem[name])}" for name in sorted(problem))])
 
     def __call__(self, gpu: Gpu, **problem: int) -> Settings:

@@ -1,15 +1,17 @@
 """The kernels' operations in plain PyTorch. They run wherever a kernel does not, and in any dtype."""
 
 from fusedml.reference.adamw import adamw_step, gradient_norm
-from fusedml.reference.attention import varlen_attention
+from fusedml.reference.attention import dense_attention, varlen_attention
+from fusedml.reference.cross_entropy import cross_entropy, linear_cross_entropy
 from fusedml.reference.linear import linear
-from fusedml.reference.linear_cross_entropy import linear_cross_entropy
-from fusedml.reference.row_wise import add_layer_norm, bias_gelu, embedding_layer_norm
+from fusedml.reference.row_wise import add_layer_norm, bias_activation, embedding_layer_norm
 
 __all__ = [
     "adamw_step",
     "add_layer_norm",
-    "bias_gelu",
+    "bias_activation",
+    "cross_entropy",
+    "dense_attention",
     "embedding_layer_norm",
     "gradient_norm",
     "linear",

@@ -1,4 +1,4 @@
-"""Attention over packed sequences, as a few dense batches of sequences of about the same length."""
+"""Attention. Packed sequences become a few dense batches, each of sequences of about the same length."""
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +19,8 @@ def varlen_attention(
     starts, lengths = cu_seqlens[:-1].long(), cu_seqlens.diff().long()
     groups = _group_by_length(lengths, max_seqlen)
     if key_counts is None and _is_one_dense_batch(groups, lengths, tokens):
-        parts = projections[0].unbind(1) if len(projections) == 1 else projections
-        q, k, v = (part.unflatten(0, (-1, groups[0][1])).transpose(1, 2) for part in parts)
-        return dense_attention(q, k, v, None, dropout_p, causal).transpose(1, 2).flatten(0, 1)
+        batch = [projection.unflatten(0, (-1, groups[0][1])) for projection in projections]
+        return dense_attention(batch, None, dim**-0.5, dropout_p, causal).flatten(0, 1)
 
     qkv = projections[0] if len(projections) == 1 else torch.stack(projections, dim=1)
     key_counts = lengths if key_counts is None else torch.minimum(key_counts, lengths)
@@ -38,11 +37,11 @@ def varlen_attention(
         visible = position < key_counts[members, None, None, None]
         masks.append(visible & (position <= position[:, None]) if causal else visible)
 
-    batches = qkv.index_select(0, torch.cat(sources)).split([source.shape[0] for source in sources])
-    outputs = []
-    for batch, visible in zip(batches, masks, strict=True):
-        q, k, v = (part.transpose(1, 2) for part in batch.unflatten(0, (-1, visible.shape[-1])).unbind(2))
-        outputs.append(dense_attention(q, k, v, visible, dropout_p, False).transpose(1, 2).flatten(0, 1))
+    gathered = qkv.index_select(0, torch.cat(sources)).split([source.shape[0] for source in sources])
+    outputs = [
+        dense_attention([rows.unflatten(0, (-1, mask.shape[-1]))], mask, dim**-0.5, dropout_p, False).flatten(0, 1)
+        for rows, mask in zip(gathered, masks, strict=True)
+    ]
     # Padding goes to one spare row at the end.
     out = outputs[0].new_zeros((tokens + 1, heads, dim))
     return out.index_copy_(0, torch.cat(destinations), torch.cat(outputs))[:tokens]
@@ -69,15 +68,43 @@ def _is_one_dense_batch(groups: list[tuple[Tensor, int]], lengths: Tensor, token
     return len(members) * length == tokens == int(lengths.sum())
 
 
-def dense_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout_p: float, causal: bool) -> Tensor:
-    if dropout_p == 0 or not q.is_cpu or q.itemsize == 2:
-        return F.scaled_dot_product_attention(q, k, v, visible, dropout_p, causal)
+def dense_attention(
+    projections: list[Tensor], mask: Tensor | None, scale: float, dropout_p: float, causal: bool
+) -> Tensor:
+    q, k, v = (part.transpose(1, 2) for part in (projections[0].unbind(2) if len(projections) == 1 else projections))
     # With dropout torch has no fused CPU kernel either, and spelling it out admits a faster mask.
-    if causal:
-        visible = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).tril()
-    scores = (q * q.shape[-1] ** -0.5) @ k.mT
-    if visible is None:
-        return dropout(scores.softmax(-1), dropout_p) @ v
-    has_keys = visible.any(-1, keepdim=True)
-    scores = scores.add_(q.new_zeros(visible.shape).masked_fill_(has_keys & ~visible, -torch.inf))
-    return (dropout(scores.softmax(-1), dropout_p) @ v) * has_keys
+    spell_out = q.is_cpu and ((dropout_p > 0 and q.itemsize > 2) or _has_a_row_far_below_zero(mask, q, k, v))
+    if causal and (spell_out or mask is not None):
+        future = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).triu(1)
+        hidden = -torch.inf if mask is not None and mask.is_floating_point() else False
+        mask, causal = ~future if mask is None else torch.where(future, hidden, mask), False
+    if spell_out:
+        return _spelled_out(q, k, v, mask, scale, dropout_p).transpose(1, 2)
+    grouped = q.shape[1] != k.shape[1]
+    out = F.scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)
+    return out.transpose(1, 2)
+
+
+def _has_a_row_far_below_zero(mask: Tensor | None, *inputs: Tensor) -> bool:
+    """torch's fused CPU kernel gives wrong gradients to a query whose keys are all at, say, finfo.min."""
+    if mask is None or not mask.is_floating_point() or mask.numel() == 0:
+        return False
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
+        return False
+    if torch.compiler.is_compiling():  # the mask cannot be read
+        return True
+    highest = mask.detach().amax(-1)
+    return bool(((highest < -100) & (highest > -torch.inf)).any())
+
+
+def _spelled_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout_p: float) -> Tensor:
+    out_dtype, dtype = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    if q.shape[1] != k.shape[1]:
+        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+    scores = (q.to(dtype) * scale) @ k.to(dtype).mT
+    if mask is None:
+        return (dropout(scores.softmax(-1), dropout_p) @ v.to(dtype)).to(out_dtype)
+    bias = mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
+    has_keys = (bias != -torch.inf).any(-1, keepdim=True)
+    weights = (scores + torch.where(has_keys, bias, 0)).softmax(-1)
+    return ((dropout(weights, dropout_p) @ v.to(dtype)) * has_keys).to(out_dtype)

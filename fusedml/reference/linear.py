@@ -19,9 +19,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (
         _CONVOLUTION_IS_FASTER
         and x.is_cpu
-        and x.dtype == torch.float32
         and not torch.compiler.is_compiling()
         and x.numel() * weight.shape[0] >= _FEWEST_MULTIPLICATIONS
+        and x.dtype == weight.dtype == torch.float32
+        and weight.shape[1:] == x.shape[-1:]
     ):
         return F.linear(x, weight, bias)
     channels_last_image = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)

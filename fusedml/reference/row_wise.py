@@ -18,18 +18,22 @@ def add_layer_norm(
     eps: float,
     dropout_p: float,
     out_dtype: torch.dtype,
-) -> Tensor:
+    total_dtype: torch.dtype | None,
+) -> tuple[Tensor, ...]:
     total = dropout(x if input_bias is None else x + input_bias, dropout_p)
     if residual is not None:
         total = total + residual
     dtypes = [tensor.dtype for tensor in (total, weight, bias) if tensor is not None]
     dtype = functools.reduce(torch.promote_types, dtypes, out_dtype)
     weight, bias = (None if tensor is None else tensor.to(dtype) for tensor in (weight, bias))
-    return F.layer_norm(total.to(dtype), total.shape[-1:], weight, bias, eps).to(out_dtype)
+    y = F.layer_norm(total.to(dtype), total.shape[-1:], weight, bias, eps).to(out_dtype)
+    return (y,) if total_dtype is None else (y, total.to(total_dtype))
 
 
-def bias_gelu(x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
-    return F.gelu(x if bias is None else x + bias, approximate="tanh" if tanh else "none").to(x.dtype)
+def bias_activation(x: Tensor, bias: Tensor | None, activation: str, dropout_p: float) -> Tensor:
+    total = x if bias is None else x + bias
+    y = F.relu(total) if activation == "relu" else F.gelu(total, approximate="none" if activation == "gelu" else "tanh")
+    return dropout(y.to(x.dtype), dropout_p)
 
 
 def embedding_layer_norm(
@@ -45,4 +49,4 @@ def embedding_layer_norm(
     total = F.embedding(ids[0], tables[0], padding_idx)
     for table, index in zip(tables[1:], ids[1:], strict=True):
         total = total + F.embedding(index, table)
-    return dropout(add_layer_norm(total, None, None, weight, bias, eps, 0.0, out_dtype), dropout_p)
+    return dropout(add_layer_norm(total, None, None, weight, bias, eps, 0.0, out_dtype, None)[0], dropout_p)

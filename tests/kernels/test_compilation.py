@@ -41,9 +41,14 @@ def test_mini_does_not_spill_on_hopper(compiler, name):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_new_token_counts_and_lengths_compile_nothing_new(compiler, name):
     sizes = [{"tokens": tokens} for tokens in (512, 1, 17, 4096, 70_001, 2**24)]
+    known = sizes[:1]
     if name == "attention":
         sizes += [{"length": length} for length in range(1, 513, 7)]
-    first = compiler(count_compilations, name, sizes[:1])
+    if name == "dense_attention":
+        # Triton specialises on whether a stride is 1, a multiple of 16, or neither. The mask's is the length.
+        known += [{"length": 1}, {"length": 3}]
+        sizes += known + [{"length": length} for length in range(1, 513, 7)]
+    first = compiler(count_compilations, name, known)
     assert compiler(count_compilations, name, sizes) == first > 0
 
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fusedml.functional import add_layer_norm, layer_norm
+from fusedml.functional import add_layer_norm, add_layer_norm_with_sum, layer_norm
 from tests.support import DEVICE, DTYPES
 from tests.support.accuracy import assert_accurate, randn
 
@@ -90,3 +90,8 @@ def test_a_constant_row_gives_the_bias(dtype):
 def test_rows_too_wide_for_a_kernel_are_named():
     with pytest.raises(NotImplementedError, match="wider than 16384"):
         layer_norm(randn(1, 16385), (16385,))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_sum_as_a_second_output(dtype):
+    assert_accurate(lambda **given: torch.stack(add_layer_norm_with_sum(**given)), make_inputs(37, 200, dtype), KERNELS)

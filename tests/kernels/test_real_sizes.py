@@ -40,7 +40,7 @@ def layer_norm(dtype, rows, width):
 
 def bias_gelu(dtype, rows, width):
     inputs = {"x": randn(size(rows, 3), width, dtype=dtype), "bias": randn(width, dtype=dtype)}
-    return Call(functional.bias_gelu, inputs, "bias_gelu_backward")
+    return Call(functional.bias_gelu, inputs, "bias_activation_backward")
 
 
 def embedding(dtype):

@@ -77,7 +77,8 @@ InterpreterBuilder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b
 def _load(original, builder, pointers, mask, other, *rest):
     """A masked load without `other` gives anything on a GPU. NaN shows if that reaches a result."""
     dtype = pointers.get_element_ty()
-    if other is None and dtype.is_floating():
+    # Triton tests `other` for truth, so a lone zero arrives as None too.
+    if other is None and dtype.is_floating() and pointers.data.size > 1:
         other = builder.cast_impl(TensorHandle(np.full(pointers.data.shape, np.nan, np.float32), tl.float32), dtype)
     return original(builder, pointers, mask, other, *rest)
 

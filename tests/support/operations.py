@@ -53,7 +53,7 @@ def layer_norm(rows, dtype, dropout_p):
 
 def bias_gelu(rows, dtype, dropout_p):
     inputs = {"x": randn(rows, 24, dtype=dtype), "bias": randn(24, dtype=dtype)}
-    return Call(functional.bias_gelu, inputs, "bias_gelu_forward")
+    return Call(functional.bias_gelu, inputs, "bias_activation_forward")
 
 
 def embedding(rows, dtype, dropout_p):
@@ -77,5 +77,45 @@ def linear_cross_entropy(rows, dtype, dropout_p):
     )
 
 
-WITH_DROPOUT = [attention, qkv_attention, add_layer_norm, embedding]
-EVERY_OPERATION = [*WITH_DROPOUT, layer_norm, bias_gelu, linear_cross_entropy]
+def masked_attention(rows, dtype, dropout_p):
+    return Call(
+        lambda q, k, v, bias: functional.scaled_dot_product_attention(q, k, v, bias, dropout_p),
+        {"q": randn(2, 2, rows, 16, dtype=dtype)}
+        | {name: randn(2, 2, 7, 16, dtype=dtype) for name in "kv"}
+        | {"bias": randn(2, rows, 7, dtype=dtype)},
+        "attention_forward",
+    )
+
+
+def add_layer_norm_with_sum(rows, dtype, dropout_p):
+    return Call(
+        lambda x, residual: torch.stack(functional.add_layer_norm_with_sum(x, residual, None, None, 1e-5, dropout_p)),
+        {name: randn(rows, 24, dtype=dtype) for name in ("x", "residual")},
+        "layer_norm_forward",
+    )
+
+
+def bias_relu(rows, dtype, dropout_p):
+    inputs = {"x": randn(rows, 24, dtype=dtype), "bias": randn(24, dtype=dtype)}
+    return Call(lambda x, bias: functional.bias_relu(x, bias, dropout_p), inputs, "bias_activation_forward")
+
+
+def cross_entropy(rows, dtype, dropout_p):
+    target = torch.randint(11, (3, rows), device=DEVICE).T
+    return Call(
+        lambda logits: functional.cross_entropy(logits, target, reduction="none"),
+        {"logits": randn(rows, 11, 3, dtype=dtype)},
+        "cross_entropy_forward",
+    )
+
+
+WITH_DROPOUT = [
+    masked_attention,
+    add_layer_norm_with_sum,
+    bias_relu,
+    attention,
+    qkv_attention,
+    add_layer_norm,
+    embedding,
+]
+EVERY_OPERATION = [*WITH_DROPOUT, layer_norm, bias_gelu, cross_entropy, linear_cross_entropy]

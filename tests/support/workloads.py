@@ -38,9 +38,31 @@ def attention(dtype, dim=64, heads=4, length=128, dropout=0.1, causal=False, pad
     )
 
 
-def layer_norm(dtype, width=256, dropout=0.1, residual=True, input_bias=True, affine=True, tokens=32768):
+def dense_attention(dtype, dim=64, group=1, length=128, mask="padding", dropout=0.1, causal=False, tokens=32768):
+    batch = max(tokens // length, 1)
+    masks = {
+        None: lambda: None,
+        "padding": lambda: torch.rand(batch, 1, 1, length) < 0.9,
+        "additive padding": lambda: torch.randn(batch, 1, 1, length),
+        "boolean": lambda: torch.rand(length, length) < 0.9,
+        "learned": lambda: _random(4, length, length, dtype=dtype),
+    }
+    given = masks[mask]()
     return _with_backward(
-        lambda first, *rest: functional.add_layer_norm(*rest, dropout_p=dropout, input_bias=first),
+        lambda q, k, v, _: functional.scaled_dot_product_attention(q, k, v, given, dropout, causal, enable_gqa=True),
+        *(_random(batch, heads, length, dim, dtype=dtype) for heads in (4, 4 // group, 4 // group)),
+        given if mask == "learned" else None,
+    )
+
+
+def layer_norm(dtype, width=256, dropout=0.1, residual=True, input_bias=True, affine=True, tokens=32768):
+    def operation(first, *rest):
+        if residual == "returned":
+            return torch.add(*functional.add_layer_norm_with_sum(*rest, dropout_p=dropout, input_bias=first))
+        return functional.add_layer_norm(*rest, dropout_p=dropout, input_bias=first)
+
+    return _with_backward(
+        operation,
         _random(width, dtype=dtype, present=input_bias),
         _random(tokens, width, dtype=dtype),
         _random(tokens, width, dtype=dtype, present=residual),
@@ -49,11 +71,22 @@ def layer_norm(dtype, width=256, dropout=0.1, residual=True, input_bias=True, af
     )
 
 
-def bias_gelu(dtype, width=1024, approximate="none", bias=True, tokens=32768):
+def bias_activation(dtype, width=1024, kind="none", bias=True, dropout=0.0, tokens=32768):
+    options = {"dropout_p": dropout} | ({} if kind == "relu" else {"approximate": kind})
     return _with_backward(
-        lambda *inputs: functional.bias_gelu(*inputs, approximate),
+        lambda *inputs: (functional.bias_relu if kind == "relu" else functional.bias_gelu)(*inputs, **options),
         _random(tokens, width, dtype=dtype),
         _random(width, dtype=dtype, present=bias),
+    )
+
+
+def cross_entropy(dtype, classes=30522, spatial=False, weighted=False, smoothing=0.0, tokens=4096):
+    rest = (tokens,) if spatial else ()
+    target = torch.randint(classes, (2 if spatial else tokens, *rest))
+    weight = torch.rand(classes) if weighted else None
+    return _with_backward(
+        lambda logits: functional.cross_entropy(logits, target, weight, label_smoothing=smoothing),
+        _random(len(target), classes, *rest, dtype=dtype),
     )
 
 
@@ -109,15 +142,26 @@ WORKLOADS = {
             [{}, {"dropout": 0.0}, {"dim": 32}, {"length": 4096, "dropout": 0.0}, {"dim": 128}, {"dim": 256}],
         ),
         Workload(
+            dense_attention,
+            {"dim": (64, 128, 256), "group": (1, 4), "length": (1, 1000), "dropout": (0.0, 0.1), "causal": _EITHER}
+            | {"mask": (None, "padding", "additive padding", "boolean", "learned")},
+            [{}, {"mask": "boolean"}, {"mask": "learned"}, {"mask": None, "length": 4096, "dropout": 0.0}],
+        ),
+        Workload(
+            cross_entropy,
+            {"classes": (1, 21, 30522), "spatial": _EITHER, "weighted": _EITHER, "smoothing": (0.0, 0.1)},
+            [{}, {"classes": 1000}, {"classes": 21, "spatial": True}],
+        ),
+        Workload(
             layer_norm,
             {"width": (1, 768, 16384), "dropout": (0.0, 0.1)}
-            | dict.fromkeys(("residual", "input_bias", "affine"), _EITHER),
+            | {"residual": (False, True, "returned"), "input_bias": _EITHER, "affine": _EITHER},
             [{"width": width} for width in (256, 768, 4096)],
         ),
         Workload(
-            bias_gelu,
-            {"width": (1, 1024), "approximate": ("none", "tanh"), "bias": _EITHER},
-            [{"width": 1024}, {"width": 3072, "approximate": "tanh"}],
+            bias_activation,
+            {"width": (1, 1024), "kind": ("none", "tanh", "relu"), "bias": _EITHER, "dropout": (0.0, 0.1)},
+            [{"width": 1024}, {"width": 3072, "kind": "tanh"}],
         ),
         Workload(
             embedding,

@@ -1,7 +1,8 @@
-"""Flash attention over packed sequences: softmax(q @ k.T / sqrt(dim)) @ v within each sequence and head.
+"""Flash attention: softmax(q @ k.T * scale + mask) @ v for each sequence and head, on one set of kernels.
 
-`projections` is [q, k, v], each [tokens, heads, dim], or [qkv] of [tokens, 3, heads, dim]. Either is read in
-place, and the gradients come back in the same form, so one projection needs no split and no concatenation.
+A dense batch is [batch, tokens, heads, dim] in any memory order, and packed sequences are [tokens, heads, dim].
+`projections` is [q, k, v], or [qkv] with an axis of 3 before the heads. Either is read in place, and the
+gradients come back in the same form, so one projection needs no split and no concatenation.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from fusedml.kernels.attention.backward import attention_backward
 from fusedml.kernels.attention.forward import attention_forward
-from fusedml.kernels.launch import contiguous, refuse_double_backward
+from fusedml.kernels.launch import contiguous, differentiably, refuse_double_backward
 from fusedml.kernels.pieces.dropout import draw_seed
 
 
@@ -22,33 +23,44 @@ def _unit_last_stride(tensor: Tensor) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, cu_seqlens: Tensor, key_counts: Tensor | None, max_seqlen: int, dropout_p: float,
-        causal: bool, *projections: Tensor,
+        ctx: Any, mask: Tensor | None, cu_seqlens: Tensor | None, key_counts: Tensor | None, longest: int,
+        scale: float, dropout_p: float, causal: bool, *projections: Tensor,
     ) -> Tensor:
-        seed = draw_seed(dropout_p, cu_seqlens.device)
-        out, log2_sum = attention_forward(
-            list(projections), cu_seqlens, key_counts, seed, max_seqlen, dropout_p, causal,
-        )
-        ctx.save_for_backward(cu_seqlens, key_counts, seed, out, log2_sum, *projections)
-        ctx.max_seqlen, ctx.dropout_p, ctx.causal = max_seqlen, dropout_p, causal
+        seed = draw_seed(dropout_p, projections[0].device)
+        ctx.options = longest, scale, dropout_p, causal
+        out, stats = attention_forward(list(projections), mask, cu_seqlens, key_counts, seed, *ctx.options)
+        ctx.save_for_backward(mask, cu_seqlens, key_counts, seed, out, stats, *projections)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        cu_seqlens, key_counts, seed, out, log2_sum, *projections = ctx.saved_tensors
-        grads = attention_backward(
-            projections, cu_seqlens, key_counts, seed, out, log2_sum, grad_out.contiguous(),
-            ctx.max_seqlen, ctx.dropout_p, ctx.causal,
+        mask, cu_seqlens, key_counts, seed, out, stats, *projections = ctx.saved_tensors
+        learns_mask = mask is not None and ctx.needs_input_grad[0]
+        grad_mask, *grads = attention_backward(
+            projections, mask, learns_mask, cu_seqlens, key_counts, seed, out, stats, _unit_last_stride(grad_out),
+            *ctx.options,
         )
-        return None, None, None, None, None, *grads
+        return grad_mask if learns_mask else None, None, None, None, None, None, None, *grads
 
 
 def varlen_attention(
-    projections: list[Tensor], cu_seqlens: Tensor, key_counts: Tensor | None, max_seqlen: int,
-    dropout_p: float, causal: bool,
+    projections: list[Tensor], cu_seqlens: Tensor, key_counts: Tensor | None, max_seqlen: int, dropout_p: float,
+    causal: bool,
 ) -> Tensor:
-    return _Attention.apply(
-        cu_seqlens.contiguous(), contiguous(key_counts), max_seqlen, dropout_p, causal,
-        *(_unit_last_stride(projection) for projection in projections),
+    return differentiably(
+        _Attention, None, cu_seqlens.contiguous(), contiguous(key_counts), max_seqlen,
+        projections[0].shape[-1] ** -0.5, dropout_p, causal, *map(_unit_last_stride, projections),
+    )
+
+
+def dense_attention(
+    projections: list[Tensor], mask: Tensor | None, scale: float, dropout_p: float, causal: bool,
+) -> Tensor:
+    """`mask` has four dimensions, and broadcasts to [batch, heads, queries, keys]. `scale` is positive."""
+    first, last = projections[0], projections[-1]
+    if mask is not None:
+        mask = mask.expand(first.shape[0], first.shape[-2], first.shape[1], last.shape[1])
+    return differentiably(
+        _Attention, mask, None, None, first.shape[1], scale, dropout_p, causal, *map(_unit_last_stride, projections),
     )

@@ -7,94 +7,89 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedml.kernels.attention.tiles import (
-    RUN_TIME_SIZES,
-    hide_scores,
-    keys_seen,
-    load_tokens,
-    locate,
-    matrix,
-    problem,
-    select,
-    shared_arguments,
-    split_projections,
-    store_tokens,
-)
+from fusedml.kernels.attention import arguments
+from fusedml.kernels.attention.scores import fold_scores, keys_for_queries, mask_scores, store_statistics
+from fusedml.kernels.attention.tiles import first_statistic, load_tokens, locate, select, store_tokens
 from fusedml.kernels.launch import launcher
 from fusedml.kernels.pieces.dropout import keep_in_scores, keep_scale
-from fusedml.kernels.pieces.softmax import LOG2_E, softmax_step
 from fusedml.kernels.settings import Gpu, Settings, Tunable, gpu_of
 
 
-@triton.jit(do_not_specialize=RUN_TIME_SIZES)
-def _attention_forward_kernel(q_matrix, k_matrix, v_matrix, out_matrix, log2_sum_ptr,
-                              cu_seqlens_ptr, key_counts_ptr, seed_ptr,
-                              sequences, tokens, heads, scale, dropout_p,
-                              DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, CAUSAL: tl.constexpr,
-                              PRECISION: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr):
-    first_query, stream, head, start, length, key_count = locate(
-        cu_seqlens_ptr, key_counts_ptr, sequences, tokens, heads, BLOCK_QUERIES)
-    if first_query >= length:
+@triton.jit(do_not_specialize=arguments.RUN_TIME_SIZES)
+def _attention_forward_kernel(q_matrix, k_matrix, v_matrix, out_matrix, stats_ptr,
+                              mask, cu_seqlens_ptr, key_counts_ptr, seed_ptr,
+                              sequences, tokens, key_tokens, heads, scale, dropout_p,
+                              GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
+                              BIASED: tl.constexpr, MASK_BY_KEY: tl.constexpr, PRECISION: tl.constexpr,
+                              BLOCK_DIM: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr):
+    first_query, head, sequence, place, queries, _, visible = locate(
+        cu_seqlens_ptr, key_counts_ptr, sequences, tokens, key_tokens, tokens, heads, BLOCK_QUERIES)
+    if first_query >= queries:
         return
-    k_view, v_view = select(k_matrix, start, head), select(v_matrix, start, head)
+    k_view, v_view = select(k_matrix, place, head // GROUP), select(v_matrix, place, head // GROUP)
     query, key = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_KEYS)
     if seed_ptr is not None:
         seed = tl.load(seed_ptr)
-
-    q = load_tokens(select(q_matrix, start, head), first_query, length, BLOCK_QUERIES, DIM, BLOCK_DIM)
+    q = load_tokens(select(q_matrix, place, head), first_query, queries, BLOCK_QUERIES, DIM, BLOCK_DIM)
     row_max = tl.full((BLOCK_QUERIES,), float("-inf"), tl.float32)
     row_sum = tl.zeros((BLOCK_QUERIES,), tl.float32)
     out = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
 
-    for first_key in range(0, keys_seen(first_query, key_count, BLOCK_QUERIES, CAUSAL), BLOCK_KEYS):
-        k = load_tokens(k_view, first_key, key_count, BLOCK_KEYS, DIM, BLOCK_DIM)
+    begin, end = keys_for_queries(mask, place, head, first_query, visible, BLOCK_QUERIES, BLOCK_KEYS,
+                                  CAUSAL, BIASED, MASK_BY_KEY)
+    for first_key in range(begin, end, BLOCK_KEYS):
+        k = load_tokens(k_view, first_key, visible, BLOCK_KEYS, DIM, BLOCK_DIM)
         scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-        scores = hide_scores(scores, first_query, query[:, None], first_key, key[None, :], key_count,
-                             BLOCK_KEYS, CAUSAL)
-        weights, shrink, row_max, row_sum = softmax_step(scores, scale * LOG2_E, row_max, row_sum)
+        scores = mask_scores(scores, scale, mask, place, head, first_query, query[:, None], queries,
+                             first_key, key[None, :], visible, BLOCK_KEYS, CAUSAL, BIASED, MASK_BY_KEY)
+        weights, shrink, row_max, row_sum = fold_scores(scores, scale, row_max, row_sum, BIASED)
         if seed_ptr is not None:
-            keep = keep_in_scores(seed, dropout_p, stream, first_query, query[:, None], first_key,
-                                  key[None, :])
+            keep = keep_in_scores(seed, dropout_p, sequence * heads + head, first_query, query[:, None],
+                                  first_key, key[None, :])
             weights = tl.where(keep, weights, 0.0)
-        v = load_tokens(v_view, first_key, key_count, BLOCK_KEYS, DIM, BLOCK_DIM)
+        v = load_tokens(v_view, first_key, visible, BLOCK_KEYS, VALUE_DIM, BLOCK_DIM)
         out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None], input_precision=PRECISION)
 
-    # A query with no keys gives zeros, and a log-sum of +inf makes its weights zero in backward.
-    no_keys = row_sum == 0.0
-    row_sum = tl.where(no_keys, 1.0, row_sum)
-    out *= (keep_scale(dropout_p) / row_sum)[:, None]
-    store_tokens(select(out_matrix, start, head), first_query, length, out, DIM)
-    tl.store(log2_sum_ptr + head * tokens + start + first_query + query,
-             tl.where(no_keys, float("inf"), row_max + tl.log2(row_sum)), mask=first_query + query < length)
+    out *= (keep_scale(dropout_p) / tl.where(row_sum == 0.0, 1.0, row_sum))[:, None]
+    store_tokens(select(out_matrix, place, head), first_query, queries, out, VALUE_DIM)
+    store_statistics(stats_ptr, first_statistic(place, head, heads, tokens) + first_query + query,
+                     first_query + query < queries, row_max, row_sum, BIASED)
 
 
 @Tunable
-def attention_forward_settings(gpu: Gpu, dim: int, itemsize: int, long: bool, dropout: bool) -> Settings:
+def attention_forward_settings(gpu: Gpu, dim: int, itemsize: int, long: bool, dropout: bool, masked: bool) -> Settings:
     if itemsize == 4:
         queries, keys = (64, 32) if dim <= 64 else (32, 16)
         return {"BLOCK_QUERIES": queries, "BLOCK_KEYS": keys, "num_warps": 4, "num_stages": 1 + (dim <= 128)}
-    if long and dim <= 128:
+    if long and dim <= 128 and not masked:
         stages = 3 if dim <= 64 or gpu.capability == 90 else 2
         return {"BLOCK_QUERIES": 128, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": stages}
     return {"BLOCK_QUERIES": 64, "BLOCK_KEYS": 64 if dim <= 64 else 32, "num_warps": 4, "num_stages": 2}
 
 
-def _outputs(projections: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
-    first = projections[0]
-    tokens, heads, dim = first.shape[0], first.shape[-2], first.shape[-1]
-    return first.new_empty((tokens, heads, dim)), first.new_empty((heads, tokens), dtype=torch.float32)
+def _outputs_for(q: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    *batch, tokens, heads, _ = q.shape
+    statistics = 2 if mask is not None and mask.is_floating_point() else 1
+    out = arguments.empty_in_order_of(q, (*batch, tokens, heads, v.shape[-1]))
+    return out, q.new_empty((*batch, heads, tokens, statistics), dtype=torch.float32)
+
+
+def _outputs(projections: list[Tensor], mask: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+    q, _k, v = arguments.split_projections(projections)
+    return _outputs_for(q, v, mask)
 
 
 @launcher(_outputs)
 def attention_forward(
-    projections: list[Tensor], cu_seqlens: Tensor, key_counts: Tensor | None, seed: Tensor | None,
-    max_seqlen: int, dropout_p: float, causal: bool,
+    projections: list[Tensor], mask: Tensor | None, cu_seqlens: Tensor | None, key_counts: Tensor | None,
+    seed: Tensor | None, longest: int, scale: float, dropout_p: float, causal: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the base-2 log of each softmax's denominator as [heads, tokens]."""
-    out, log2_sum = _outputs(projections)
-    q, k, v = split_projections(projections)
-    settings = attention_forward_settings(gpu_of(q.device), **problem(q, max_seqlen, dropout_p))
-    grid, shared = shared_arguments(q, cu_seqlens, key_counts, seed, dropout_p, causal,
-                                    settings["BLOCK_QUERIES"])
-    _attention_forward_kernel[grid](*map(matrix, (q, k, v, out)), log2_sum, **shared, **settings)
-    return out, log2_sum
+    """Returns the output, and each query's softmax statistics."""
+    q, k, v = arguments.split_projections(projections)
+    out, stats = _outputs_for(q, v, mask)
+    shared = arguments.shared_arguments(q, v, mask, cu_seqlens, key_counts, seed, scale, dropout_p, causal)
+    settings = attention_forward_settings(gpu_of(q.device), **arguments.problem(q, v, mask, longest, dropout_p))
+    _attention_forward_kernel[arguments.grid(q, cu_seqlens, settings["BLOCK_QUERIES"])](
+        *map(arguments.matrix, (q, k, v, out)), stats, **shared, **settings,
+    )
+    return out, stats

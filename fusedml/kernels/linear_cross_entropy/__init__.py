@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedml.kernels.launch import contiguous, if_given, refuse_double_backward
+from fusedml.kernels.launch import contiguous, differentiably, if_given, refuse_double_backward
 from fusedml.kernels.linear_cross_entropy.backward import linear_cross_entropy_backward
 from fusedml.kernels.linear_cross_entropy.forward import linear_cross_entropy_forward
 
@@ -39,4 +39,4 @@ def linear_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, smoothing: float,
 ) -> Tensor:
     tensors = [contiguous(tensor) for tensor in (hidden, weight, bias, target)]
-    return _LinearCrossEntropy.apply(*tensors, ignore_index, smoothing)
+    return differentiably(_LinearCrossEntropy, *tensors, ignore_index, smoothing)

@@ -40,7 +40,7 @@ def _logit_statistics_kernel(hidden_ptr, weight_ptr, bias_ptr, target_ptr, parti
         if SMOOTHING:
             logit_sum += tl.sum(logits, axis=1)  # columns past the last class hold zeros
         logits = tl.where(column[None, :] < classes, logits, float("-inf"))
-        _, _, row_max, row_sum = softmax_step(logits, LOG2_E, row_max, row_sum)
+        _, _, row_max, row_sum = softmax_step(logits, LOG2_E, 1.0, row_max, row_sum)
 
     plane = tl.cast(splits, tl.int64) * rows
     partial_ptrs = partial_ptr + tl.cast(split, tl.int64) * rows + row

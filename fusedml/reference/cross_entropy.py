@@ -1,4 +1,4 @@
-"""Each row's cross-entropy on hidden @ weight.T + bias, a slice of the classes at a time."""
+"""Each row's cross-entropy: on given logits, or on hidden @ weight.T + bias a slice of the classes at a time."""
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,14 @@ _SLICE_ELEMENTS = 2**21
 _NARROWEST_SLICE = 512
 
 
+def cross_entropy(logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float) -> Tensor:
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    weight = None if weight is None else weight.to(dtype)
+    return F.cross_entropy(
+        logits.to(dtype), target, weight, ignore_index=ignore_index, reduction="none", label_smoothing=smoothing
+    )
+
+
 def linear_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, smoothing: float
 ) -> Tensor:
@@ -20,8 +28,7 @@ def linear_cross_entropy(
     if not torch.compiler.is_compiling():  # a slice width that follows the row count would recompile
         width = max(_SLICE_ELEMENTS // max(hidden.shape[0], 1), _NARROWEST_SLICE)
     if width >= classes:
-        logits = _logits(hidden, weight, bias)
-        return F.cross_entropy(logits, target, ignore_index=ignore_index, reduction="none", label_smoothing=smoothing)
+        return cross_entropy(_logits(hidden, weight, bias), target, None, ignore_index, smoothing)
 
     weights = weight.split(width)
     # A finite floor, because a slice whose classes are all ruled out with -inf would have NaN gradients.
