@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fusedml import functional, models, optim
+    from fusedml import functional, models, modules, optim
     from fusedml.backend import use_backend
+    from fusedml.patching import explain, patch, unpatch
 
 __version__ = "0.1.0"
-__all__ = ["functional", "models", "optim", "use_backend"]
+__all__ = ["explain", "functional", "models", "modules", "optim", "patch", "unpatch", "use_backend"]
 
-_HOMES = {"use_backend": "backend"}
+_HOMES = {"use_backend": "backend", "patch": "patching", "unpatch": "patching", "explain": "patching"}
 
 
 def __getattr__(name: str) -> Any:

@@ -27,20 +27,23 @@ class Packing(NamedTuple):
         return cls(batch, length, Sequences(cu_seqlens, length), None)
 
     @classmethod
-    def from_mask(cls, real: Tensor, wanted: Tensor | None = None) -> "Packing":
-        """Keeps the `real` tokens, and any padding whose output is `wanted`. This reads the mask on the host.
+    def from_mask(cls, real: Tensor, wanted: Tensor | None, device: torch.device) -> "Packing":
+        """Keeps the `real` tokens, and any padding whose output is `wanted`.
 
-        Wanted padding follows its sequence's real tokens, so that it attends without being attended to.
+        Wanted padding follows its sequence's real tokens, so that it attends without being attended to. The work is
+        done on the host, which has to wait for the mask anyway, and where it takes less than its launches would.
         """
+        real = real.cpu()
         batch, length = real.shape
-        kept = real if wanted is None else real | wanted
-        counts = kept.sum(1)
-        order = (real.to(torch.int8) + kept).argsort(dim=1, descending=True, stable=True)
-        places = order + torch.arange(batch, device=real.device)[:, None] * length
-        places = places[torch.arange(length, device=real.device) < counts[:, None]]
-        cu_seqlens = F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
-        key_counts = None if wanted is None else real.sum(1, dtype=torch.int32)
-        return cls(batch, length, Sequences(cu_seqlens, length, key_counts), places)
+        if real.all():
+            return cls.whole(batch, length, device)
+        kept = real if wanted is None else real | wanted.cpu()
+        counts, places, key_counts = kept.sum(1), kept.flatten().nonzero()[:, 0], None
+        if not torch.equal(kept, real):
+            places = places[(2 * (places // length) + ~real.flatten()[places]).argsort(stable=True)]
+            key_counts = real.sum(1, dtype=torch.int32).to(device)
+        cu_seqlens = F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0)).to(device)
+        return cls(batch, length, Sequences(cu_seqlens, int(counts.max()), key_counts), places.to(device))
 
     def pack(self, padded: Tensor) -> Tensor:
         flat = padded.flatten(0, 1)

@@ -108,7 +108,7 @@ def test_every_tunable_kernel_has_a_search():
 def test_a_tuned_table_overrules_the_rule_for_its_gpu_and_problem(tmp_path, monkeypatch):
     from benchmarks import tune
     from fusedml.kernels import settings
-    from fusedml.kernels.bias_gelu import bias_gelu_forward_settings as tunable
+    from fusedml.kernels.bias_activation import bias_activation_forward_settings as tunable
 
     gpu, tuned = settings.Gpu("Tuned GPU", 90, 100), {"BLOCK_ROWS": 2, "BLOCK_COLS": 512, "num_warps": 8}
     monkeypatch.setattr(settings, "TABLES", tmp_path)

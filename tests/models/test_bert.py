@@ -3,19 +3,11 @@ import copy
 import pytest
 import torch
 
-import fusedml
 from fusedml import models, optim
 from fusedml.models.bert.neighbour_start import start_on_neighbours
 from tests.support.bert import SMALL, padded_batch, some_labels, twins
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
-
-
-@pytest.fixture(params=["triton", "reference"])
-def either_backend(request, launches):
-    with fusedml.use_backend(request.param):
-        yield
-    assert ("attention_forward" in launches) == (request.param == "triton")
 
 
 @pytest.mark.parametrize("name", ["BertModel", "BertForMaskedLM"])

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fusedml import functional
 from fusedml.models.bert.config import BertConfig
+from fusedml.modules import blocks
 from fusedml.modules.packing import Sequences
 
 
@@ -30,7 +31,7 @@ class Embeddings(nn.Module):
             self.LayerNorm.weight,
             self.LayerNorm.bias,
             self.LayerNorm.eps,
-            _rate(self.dropout),
+            blocks.rate_of(self.dropout),
             padding_idx,
         )
 
@@ -42,16 +43,11 @@ class SelfAttention(nn.Module):
         self.key = nn.Linear(config.hidden_size, config.hidden_size)
         self.value = nn.Linear(config.hidden_size, config.hidden_size)
         self.dropout = nn.Dropout(config.attention_probs_dropout_prob)
-        self.heads = config.num_attention_heads
+        self.head_size = config.hidden_size // config.num_attention_heads
 
     def forward(self, hidden: Tensor, sequences: Sequences) -> Tensor:
-        # Joining the weights moves far fewer bytes than reading the hidden states three times.
-        weight = torch.cat([self.query.weight, self.key.weight, self.value.weight])
-        bias = torch.cat([self.query.bias, self.key.bias, self.value.bias])
-        qkv = functional.linear(hidden, weight, bias).unflatten(1, (3, self.heads, -1))
-        return functional.varlen_qkv_attention(
-            qkv, sequences.cu_seqlens, sequences.max_seqlen, _rate(self.dropout), key_counts=sequences.key_counts
-        ).flatten(1)
+        projections = self.query, self.key, self.value
+        return blocks.self_attention(hidden, projections, self.head_size, sequences, blocks.rate_of(self.dropout))
 
 
 class DenseAddNorm(nn.Module):
@@ -62,21 +58,17 @@ class DenseAddNorm(nn.Module):
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        norm = self.LayerNorm
-        x = functional.linear(x, self.dense.weight)
-        return functional.add_layer_norm(
-            x, residual, norm.weight, norm.bias, norm.eps, _rate(self.dropout), input_bias=self.dense.bias
-        )
+        return blocks.add_and_normalize(blocks.project(self.dense, x), self.dropout, residual, self.LayerNorm)[0]
 
 
 class DenseGelu(nn.Module):
     def __init__(self, out_features: int, config: BertConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, out_features)
-        self.approximate = config.gelu_approximation
+        self.activation = nn.GELU(config.gelu_approximation)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.bias_gelu(functional.linear(x, self.dense.weight), self.dense.bias, self.approximate)
+        return blocks.activated(x, self.dense, self.activation)
 
 
 class Attention(nn.Module):
@@ -114,7 +106,3 @@ class Encoder(nn.Module):
                 earlier.append(hidden)
             hidden = layer(hidden, sequences)
         return [*earlier, hidden]
-
-
-def _rate(dropout: nn.Dropout) -> float:
-    return dropout.p if dropout.training else 0.0

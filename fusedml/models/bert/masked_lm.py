@@ -11,6 +11,8 @@ from fusedml.models.bert.layers import DenseGelu
 from fusedml.models.bert.model import BertModel, PackedBatch, refuse_attentions
 from fusedml.models.bert.pretrained import PretrainedBert
 from fusedml.models.outputs import HeadOutput
+from fusedml.modules import LayerNorm, blocks
+from fusedml.modules.hooks import is_plain_linear
 
 IGNORED = -100
 
@@ -18,11 +20,10 @@ IGNORED = -100
 class Transform(DenseGelu):
     def __init__(self, config: BertConfig) -> None:
         super().__init__(config.hidden_size, config)
-        self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.LayerNorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        norm = self.LayerNorm
-        return functional.layer_norm(super().forward(x), norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+        return self.LayerNorm(super().forward(x))
 
 
 class Predictions(nn.Module):
@@ -34,11 +35,13 @@ class Predictions(nn.Module):
         self.bias = self.decoder.bias if config.tie_word_embeddings else nn.Parameter(torch.zeros(config.vocab_size))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return functional.linear(self.transform(hidden), self.decoder.weight, self.decoder.bias)
+        return blocks.apply_linear(self.decoder, self.transform(hidden))
 
     def loss(self, hidden: Tensor, labels: Tensor, reduction: str) -> Tensor:
         hidden, decoder = self.transform(hidden), self.decoder
         dtype = torch.promote_types(hidden.dtype, torch.float32)
+        if not is_plain_linear(decoder):
+            return functional.cross_entropy(decoder(hidden).to(dtype), labels.long(), reduction=reduction)
         return functional.linear_cross_entropy(
             hidden, decoder.weight, decoder.bias, labels, IGNORED, reduction, dtype=dtype
         )

@@ -97,7 +97,7 @@ class BertModel(PretrainedBert):
             if self.pooler is not None:
                 first = torch.arange(length, device=device) == 0
                 wanted = first if wanted is None else wanted | first
-            packing = Packing.from_mask(_per_token("attention_mask", attention_mask, words) != 0, wanted)
+            packing = Packing.from_mask(_per_token("attention_mask", attention_mask, words) != 0, wanted, device)
         position_ids = packing.pack(_per_token("position_ids", position_ids, words))
         token_type_ids = packing.pack(_per_token("token_type_ids", token_type_ids, words))
         return PackedBatch(packing.pack(words), position_ids, token_type_ids, packing.sequences), packing

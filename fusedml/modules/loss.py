@@ -1,0 +1,21 @@
+"""Cross-entropy on given logits."""
+
+from torch import Tensor, nn
+
+from fusedml import backend, functional
+
+
+class CrossEntropyLoss(nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss` on the fused kernel, which makes no copy of the logits."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if backend.prefers_reference(input):
+            return super().forward(input, target)
+        return functional.cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )

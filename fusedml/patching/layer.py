@@ -1,0 +1,126 @@
+"""The forward of a fused transformers layer, for every family."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fusedml.modules import blocks
+from fusedml.modules.blocks import Sublayer
+from fusedml.modules.hooks import is_observed
+from fusedml.modules.packing import Packing, Sequences
+from fusedml.patching.family import AttentionNames, Family
+
+Parts = dict[str, Any]
+
+# The stock encoder passes unknown keywords on to its layers, and through gradient checkpointing too.
+LAYOUT_KEYWORD = "fusedml_layout"
+
+
+class Layout(NamedTuple):
+    """What a fused encoder tells its layers about one call."""
+
+    where: Sequences | Tensor | None  # the sequences if the hidden states come packed, or else the mask to use
+    padding: Tensor | None = None  # [batch, length, 1]: positions to return as zeros
+    packing: Packing | None = None  # for each layer to pack by, if the hidden states between layers cannot be
+
+
+def parts_of(layer: nn.Module, family: Family) -> Parts:
+    parts: Parts = {"": layer}
+    for path, parent_path, name in family.steps:
+        parent = parts[parent_path]
+        # An activation may be a plain function.
+        parts[path] = None if parent is None else parent._modules.get(name, parent.__dict__.get(name))
+    return parts
+
+
+def is_requested(option: str, config: Any, kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get(option, getattr(config, option)))
+
+
+def stock_path_reason(parts: Parts, family: Family, kwargs: dict[str, Any]) -> str | None:
+    """Why this call of a layer has to run transformers' own code, if it has to."""
+    for path in family.containers:
+        container = parts[path]
+        if container is not None and type(container).__module__ != family.module:
+            return f"its {path} has been replaced by a {type(container).__name__}"
+        if container is not None and is_observed(container):
+            return f"its {path} has a hook, which fusing would bypass"
+    config = parts[family.attention.core].config
+    if config._attn_implementation not in ("sdpa", "eager"):
+        return f"the model is set to {config._attn_implementation} attention"
+    if is_requested("output_attentions", config, kwargs):
+        return "attentions are requested"
+    if kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None:
+        return "it is decoding with a cache"
+    return None
+
+
+def packing_obstacle(parts: Parts, family: Family) -> str | None:
+    """Why some part of a layer has to be given whole padded batches, if one has."""
+    for path in family.leaves:
+        leaf = parts[path]
+        if isinstance(leaf, nn.Module) and is_observed(leaf):
+            return f"its {path} has a hook, which should see whole batches"
+        if isinstance(leaf, nn.Module) and not _treats_tokens_alone(leaf):
+            return f"its {path} is a {type(leaf).__name__}, which may read across tokens"
+    return None
+
+
+def _treats_tokens_alone(module: nn.Module) -> bool:
+    kind = type(module)
+    if kind in (nn.Linear, nn.LayerNorm, nn.Dropout, nn.GELU, nn.ReLU, nn.SiLU):
+        return True
+    return kind.__module__.startswith(("fusedml.", "transformers.activations", "peft.tuners.lora.", "bitsandbytes."))
+
+
+def forward(
+    parts: Parts, family: Family, hidden: Tensor, layout: Layout, memory: Tensor | None, kwargs: dict[str, Any]
+) -> Tensor:
+    if layout.packing is not None and packing_obstacle(parts, family) is None:
+        packed = _run(parts, family, layout.packing.pack(hidden), layout.packing.sequences, memory, kwargs)
+        return layout.packing.unpack(packed)
+    return zero_padding(_run(parts, family, hidden, layout.where, memory, kwargs), layout)
+
+
+def zero_padding(hidden: Tensor, layout: Layout) -> Tensor:
+    return hidden if layout.padding is None else hidden.masked_fill(layout.padding, 0)
+
+
+def _run(
+    parts: Parts,
+    family: Family,
+    hidden: Tensor,
+    where: Sequences | Tensor | None,
+    memory: Tensor | None,
+    kwargs: dict[str, Any],
+) -> Tensor:
+    core, names = parts[family.attention.core], family.feed_forward
+    # transformers leaves out a purely causal mask when it knows that SDPA will be told instead.
+    causal = core.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    causal = causal and where is None and core.config._attn_implementation == "sdpa"
+
+    def feed_forward(x: Tensor) -> blocks.Unbiased:
+        return blocks.project(parts[names.down], blocks.activated(x, parts[names.up], parts[names.activation]))
+
+    sublayers = [_attention(parts, family.attention, None, where, causal)]
+    if memory is not None and family.cross_attention is not None:
+        sublayers.append(_attention(parts, family.cross_attention, memory, kwargs.get("encoder_attention_mask"), False))
+    sublayers.append(Sublayer(feed_forward, parts[names.dropout], parts[names.norm]))
+    return blocks.run_sublayers(hidden, sublayers, family.norm_first)
+
+
+def _attention(parts: Parts, names: AttentionNames, memory: Tensor | None, where: Any, causal: bool) -> Sublayer:
+    core, projections = parts[names.core], [parts[path] for path in names.projections]
+    head_size, dropout_p = getattr(core, names.head_size), 0.0
+    if core.training:
+        dropout = getattr(core, names.weights_dropout)
+        dropout_p = getattr(dropout, "p", dropout)
+
+    def body(x: Tensor) -> blocks.Unbiased:
+        if memory is None:
+            heads = blocks.self_attention(x, projections, head_size, where, dropout_p, causal)
+        else:
+            heads = blocks.cross_attention(x, memory, projections, head_size, where, dropout_p)
+        return blocks.project(parts[names.output], heads)
+
+    return Sublayer(body, None if names.dropout is None else parts[names.dropout], parts[names.norm])

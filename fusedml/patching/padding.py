@@ -1,0 +1,102 @@
+"""Deciding, for one call of a fused encoder, whether its padded rows can be skipped."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedml.modules.hooks import is_observed
+from fusedml.modules.packing import Packing
+from fusedml.patching import layer
+from fusedml.patching.family import Family
+from fusedml.patching.layer import Layout
+
+# A head's hook sends its Demand down under this name, so no state is kept between calls or shared by threads.
+DEMAND_KEYWORD = "fusedml_demand"
+
+_REFUSAL = (
+    "unpad=True would change this batch's result: {}. Pad on the right and label padding -100, or patch without unpad"
+)
+
+
+class Demand(NamedTuple):
+    """Which of an encoder's outputs will be read, besides those of real tokens. With no Demand, all will."""
+
+    first: bool
+    labelled: Tensor | None = None  # [batch, length]
+    zeros: bool = False  # unpad=True: padding is promised to be zero, so reading it is refused
+    rows: Tensor | None = None  # loss_only=True: return only these of the flattened positions, in this shape
+
+
+def plan(
+    layers: nn.ModuleList, family: Family, hidden: Tensor, mask: Any, demand: Demand | None, kwargs: dict[str, Any]
+) -> tuple[Layout, Packing | None]:
+    """Returns the layers' layout, and the packing to apply around them all if there is one."""
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.requires_grad:
+        return Layout(mask), None
+    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return _without_reading(mask, hidden, demand), None
+    real = _real_tokens(mask, hidden)
+    if real is None:
+        return Layout(mask), None
+
+    # An additive mask that hides every key is a bias and not padding, so then it has to be used as given.
+    as_given = mask.is_floating_point() and not bool(real.any(1).all())
+    by_key = mask if as_given else _visible(mask[:, :, :1])
+    if demand is None:
+        return Layout(by_key), None
+    wanted = _wanted(demand, real)
+    if demand.zeros and bool((wanted & ~real).any()):
+        first_is_padding = demand.first and not bool(real[:, 0].all())
+        raise ValueError(_REFUSAL.format("its first token is padding" if first_is_padding else "padding has labels"))
+
+    if (demand.zeros or not as_given) and obstacle(layers, family, kwargs) is None:
+        packing = Packing.from_mask(real, wanted, hidden.device)
+        return Layout(packing.sequences), packing
+    if not demand.zeros:
+        return Layout(by_key), None
+    return Layout(by_key, ~real.to(hidden.device)[..., None], Packing.from_mask(real, None, hidden.device)), None
+
+
+def obstacle(layers: nn.ModuleList, family: Family, kwargs: dict[str, Any]) -> str | None:
+    """Why hidden states cannot stay packed from the first layer to the last, if they cannot."""
+    for index, each in enumerate(layers):
+        if getattr(type(each), "family", None) is not family:
+            return f"layer {index} is a {type(each).__name__} that is not fused"
+        if is_observed(each):
+            return f"layer {index} has a hook, which should see whole batches"
+        parts = layer.parts_of(each, family)
+        if reason := layer.stock_path_reason(parts, family, kwargs) or layer.packing_obstacle(parts, family):
+            return f"in layer {index}, {reason}"
+        if index == 0 and layer.is_requested("output_hidden_states", parts[family.attention.core].config, kwargs):
+            return "hidden states are requested"
+    return None
+
+
+def _visible(mask: Tensor) -> Tensor:
+    return mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask
+
+
+def _real_tokens(mask: Tensor, hidden: Tensor) -> Tensor | None:
+    """[batch, length] on the host, or None if the mask does more than hide padding. One wait for the device."""
+    batch, length, _ = hidden.shape
+    if (mask.shape[0], mask.shape[1], mask.shape[3]) != (batch, 1, length) or mask.numel() == 0:
+        return None
+    real = _visible(mask[:, :, :1])
+    expected = mask[:, :, :1].masked_fill(real, 0) if mask.is_floating_point() else real
+    flags = torch.cat([real.flatten(), (mask == expected).all()[None]]).cpu()
+    return flags[:-1].view(batch, length) if flags[-1] and real.dtype == torch.bool else None
+
+
+def _wanted(demand: Demand, real: Tensor) -> Tensor:
+    wanted = (torch.arange(real.shape[1], device=real.device) == 0).expand_as(real) & demand.first
+    return wanted if demand.labelled is None else wanted | demand.labelled.to(real.device).view(real.shape)
+
+
+def _without_reading(mask: Tensor, hidden: Tensor, demand: Demand | None) -> Layout:
+    """Shapes cannot depend on the mask while compiling or capturing, so padding is computed and then zeroed."""
+    if demand is None or not demand.zeros:
+        return Layout(mask)
+    real = _visible(mask).any(2).any(1).expand(hidden.shape[:2])
+    torch._assert_async((real | ~_wanted(demand, real)).all(), _REFUSAL.format("padding is pooled or has labels"))
+    return Layout(mask, ~real[..., None])

@@ -1,0 +1,148 @@
+"""When padded rows are skipped, and the options that skip more."""
+
+import pytest
+import torch
+from torch import nn
+
+import fusedml
+from fusedml.modules import blocks
+from tests.support.stock import ANYWHERE, RIGHT, batch_for, patched_and_stock, stock_model
+from tests.support.twins import CLOSE, assert_twins
+
+REAL, ALL = sum(map(sum, RIGHT)), 28
+CLASSIFIER = "BertForSequenceClassification"
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    """The number of rows in each feed-forward block that runs fused."""
+    seen, activated = [], blocks.activated
+    monkeypatch.setattr(blocks, "activated", lambda x, *rest: seen.append(x[..., 0].numel()) or activated(x, *rest))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (CLASSIFIER, REAL),
+        ("BertForNextSentencePrediction", REAL),
+        ("RobertaForMultipleChoice", REAL),
+        ("XLMRobertaForSequenceClassification", REAL),
+        ("DistilBertForSequenceClassification", REAL),
+        ("ElectraForMultipleChoice", REAL),
+        ("BertModel", ALL),
+        ("BertForTokenClassification", ALL),
+        ("BertForMaskedLM", ALL),
+    ],
+)
+def test_by_default_padding_is_skipped_only_where_nothing_reads_it(name, expected, rows):
+    fusedml.patch(stock_model(name))(**batch_for(name))
+    assert rows == [expected] * 2
+
+
+def test_a_classifier_s_base_model_still_returns_every_position():
+    batch = batch_for("BertModel")
+    assert_twins(*patched_and_stock(CLASSIFIER), lambda model: model.bert(**batch))
+
+
+def test_a_padded_token_s_id_changes_nothing():
+    model, batch = fusedml.patch(stock_model(CLASSIFIER)), batch_for(CLASSIFIER)
+    other = batch | {"input_ids": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, 7)}
+    assert torch.equal(model(**batch).logits, model(**other).logits)
+
+
+class MeanOfAll(nn.Module):
+    def forward(self, hidden):
+        return hidden.mean(1)
+
+
+def test_a_head_that_was_changed_to_read_padding_gets_it():
+    pair, batch = patched_and_stock(CLASSIFIER), batch_for(CLASSIFIER)
+    for model in pair:
+        model.bert.pooler = MeanOfAll()
+    assert_twins(*pair, lambda model: model(**batch))
+    assert "computed, because its bert.pooler has been replaced" in fusedml.explain(pair[0])
+
+    pair, batch = patched_and_stock("ElectraForMultipleChoice", {"summary_type": "mean"}), batch_for("MultipleChoice")
+    assert_twins(*pair, lambda model: model(**batch))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["BertModel", "DistilBertModel", "RobertaForMaskedLM", "BertForTokenClassification", "ElectraForPreTraining"],
+)
+@pytest.mark.parametrize("options", [{}, {"output_hidden_states": True}, {"return_dict": False}], ids=str)
+def test_unpad_skips_padding_and_returns_zeros_there(name, options, rows):
+    (ours, theirs), batch = patched_and_stock(name, unpad=True), batch_for(name)
+    padding = batch["attention_mask"] == 0
+
+    def zeroed(value):
+        if isinstance(value, tuple):
+            return tuple(map(zeroed, value))
+        per_token = value.shape[:2] == padding.shape
+        return value.masked_fill(padding.view(4, 7, *[1] * (value.ndim - 2)), 0) if per_token else value
+
+    def call(model):
+        output = model(*batch_as_arguments, **labels, **options)[:]
+        return output if model is ours else zeroed(output)
+
+    batch_as_arguments = batch["input_ids"], batch["attention_mask"]
+    labels = {key: value for key, value in batch.items() if key == "labels"}
+    assert_twins(ours, theirs, call)
+    assert rows == [REAL] * 2
+
+
+@pytest.mark.parametrize("name", ["BertModel", CLASSIFIER, "DistilBertForSequenceClassification"])
+def test_unpad_refuses_a_batch_whose_pooled_token_is_padding(name):
+    with pytest.raises(ValueError, match="its first token is padding"):
+        fusedml.patch(stock_model(name), unpad=True)(**batch_for(name, ANYWHERE))
+
+
+def test_unpad_refuses_labels_on_padding_and_stays_right_if_its_hook_is_bypassed():
+    (ours, theirs), batch = patched_and_stock("BertForMaskedLM", unpad=True), batch_for("BertForMaskedLM")
+    batch["labels"] = batch["input_ids"]
+    with pytest.raises(ValueError, match="padding has labels"):
+        ours(**batch)
+    assert_twins(ours, theirs, lambda model: model.forward(**batch))
+
+
+def test_unpad_under_compile():
+    (ours, theirs), batch = patched_and_stock("BertModel", unpad=True), batch_for("BertModel")
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    expected = theirs(**batch).last_hidden_state * batch["attention_mask"][..., None]
+    torch.testing.assert_close(compiled(**batch).last_hidden_state, expected, **CLOSE)
+    if not expected.is_cuda:  # where it would be a device assert
+        with pytest.raises(RuntimeError, match="unpad=True would change"):
+            compiled(**batch_for("BertModel", ANYWHERE))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: stock_model("BertForQuestionAnswering"), {"unpad": True}, "reads all positions together"),
+        (lambda: stock_model("BertLMHeadModel", is_decoder=True), {"unpad": True}, "is a decoder"),
+        (lambda: nn.Sequential(nn.LayerNorm(2)), {"unpad": True}, "Sequential has none"),
+        (lambda: stock_model(CLASSIFIER), {"loss_only": True}, "needs one of transformers' masked-LM models"),
+    ],
+)
+def test_an_option_that_cannot_be_kept_is_refused_before_anything_changes(make, options, message):
+    model = make()
+    with pytest.raises(ValueError, match=message):
+        fusedml.patch(model, **options)
+    assert "Fused" not in fusedml.explain(model)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["BertForMaskedLM", "BertForPreTraining", "RobertaForMaskedLM", "DistilBertForMaskedLM", "ElectraForMaskedLM"],
+)
+def test_loss_only_runs_the_head_on_labelled_positions_while_training(name):
+    (ours, theirs), batch = patched_and_stock(name, loss_only=True), batch_for(name, ANYWHERE)
+    batch["labels"][1, 0] = 5  # on padding
+    shapes = []
+    ours.get_output_embeddings().register_forward_hook(lambda _, args, output: shapes.append(output.shape[:2]))
+    assert_twins(ours, theirs, lambda model: model(**batch).loss)
+    assert shapes[0].numel() < (batch["labels"] != -100).sum() + 8
+    assert not {"logits", "prediction_logits"} & ours(**batch).keys()
+    assert all(value.ndim < 3 for value in ours(**batch, return_dict=False))
+    assert_twins(ours, theirs, lambda model: model.eval()(**batch))
