@@ -48,6 +48,12 @@ def _logit_tiles(size: dict[str, Any]) -> Iterator[Settings]:
         yield tile | {"num_warps": warps, "num_stages": stages}
 
 
+def _class_tiles(size: dict[str, Any]) -> Iterator[Settings]:
+    for elements, warps in product((1024, 2048, 4096, 8192), (4, 8)):
+        classes = min(power_of_two(size["classes"]), elements)
+        yield {"BLOCK_ROWS": elements // classes, "BLOCK_CLASSES": classes, "num_warps": warps}
+
+
 def _widths(*widths: int) -> list[dict[str, Any]]:
     return [{"width": width} for width in widths]
 
@@ -60,6 +66,8 @@ _TOY_ATTENTION = {"dim": 16, "heads": 1, "length": 70, "tokens": 70}
 _NORMS, _TOY_ROWS = _widths(128, 256, 384, 512, 768, 1024, 2048, 4096), {"width": 32, "tokens": 40}
 _MODELS, _FEED_FORWARD = _widths(128, 256, 512, 768), _widths(512, 1024, 1536, 2048, 3072, 4096)
 _TOY_EMBEDDING, _TOY_LOSS = _TOY_ROWS | {"sizes": (9,)}, _TOY_ROWS | {"classes": 70}
+_CLASSES = [{"classes": classes, "tokens": 2**27 // classes} for classes in (128, 1000, 30522)]
+_TOY_CLASSES = {"classes": 600, "tokens": 9}
 _BY_QUERIES, _BY_KEYS = _attention("BLOCK_QUERIES", "BLOCK_KEYS"), _attention("BLOCK_KEYS", "BLOCK_QUERIES")
 
 # By the name of the kernel's `Tunable`, less its `_settings`.
@@ -71,14 +79,17 @@ SEARCHES = {
     "attention_key_gradient": Search("attention", "attention_key_gradient", _ATTENTION, _TOY_ATTENTION, _BY_KEYS),
     "layer_norm_forward": Search("layer_norm", "layer_norm_forward", _NORMS, _TOY_ROWS, _whole_rows),
     "layer_norm_backward": Search("layer_norm", "layer_norm_backward", _NORMS, _TOY_ROWS, _whole_rows),
-    "bias_gelu_forward": Search("bias_gelu", "bias_gelu_forward", _FEED_FORWARD, _TOY_ROWS, _strips),
-    "bias_gelu_backward": Search("bias_gelu", "bias_gelu_backward", _FEED_FORWARD, _TOY_ROWS, _strips),
+    "bias_activation_forward": Search("bias_activation", "bias_activation_forward", _FEED_FORWARD, _TOY_ROWS, _strips),
+    "bias_activation_backward": Search(
+        "bias_activation", "bias_activation_backward", _FEED_FORWARD, _TOY_ROWS, _strips
+    ),
     "embedding_forward": Search("embedding", "embedding_forward", _MODELS, _TOY_EMBEDDING, _whole_rows),
     "embedding_backward": Search("embedding", "embedding_backward", _MODELS, _TOY_EMBEDDING, _whole_rows),
     "linear_cross_entropy_forward": Search(
         "linear_cross_entropy", "logit_statistics", _MODELS, _TOY_LOSS, _logit_tiles
     ),
     "linear_cross_entropy_backward": Search("linear_cross_entropy", "logit_gradient", _MODELS, _TOY_LOSS, _logit_tiles),
+    "cross_entropy": Search("cross_entropy", "cross_entropy_forward", _CLASSES, _TOY_CLASSES, _class_tiles),
     "adamw": Search(
         "adamw", "adamw", [{}], {"tokens": 3000}, lambda _: _grid(BLOCK=(1024, 2048, 4096), num_warps=(4, 8))
     ),

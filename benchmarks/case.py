@@ -109,7 +109,7 @@ def forward_backward(operation: Callable[..., Tensor], input_sets: list[dict[str
     return Trial(run)
 
 
-def compiled(function: Callable[..., Any], problem: Problem) -> Callable[..., Any]:
-    """torch.compile at its best for one fixed shape. Graphs are captured outside it, for every provider alike."""
-    mode = "max-autotune-no-cudagraphs" if problem.device.type == "cuda" else None
-    return torch.compile(function, mode=mode, dynamic=False)
+def compiled(function: Callable[..., Any], problem: Problem, with_graphs: bool = False) -> Callable[..., Any]:
+    """torch.compile at its best for one fixed shape. Leave out its CUDA graphs where a wider one is captured."""
+    mode = "max-autotune" if with_graphs else "max-autotune-no-cudagraphs"
+    return torch.compile(function, mode=mode if problem.device.type == "cuda" else None, dynamic=False)

@@ -66,8 +66,7 @@ def _gpu_peak(work: Work) -> int:
     pooled = sum(
         segment["total_size"] for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) != (0, 0)
     )
-    allocated = torch.cuda.max_memory_allocated() - before
-    return allocated or pooled
+    return torch.cuda.max_memory_allocated() - before + pooled
 
 
 def _cpu_peak(work: Work) -> int:

@@ -2,6 +2,8 @@
 
 import functools
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate, product
 
 import torch
@@ -47,25 +49,29 @@ def _flash_packed(problem: Problem) -> Trial:
     return forward_backward(lambda q, k, v: flash(q, k, v, *options)[0], _packed_inputs(problem))
 
 
-def _sdpa(backends: list[SDPBackend], problem: Problem) -> Trial:
+def _padded(attention: Callable[..., Tensor], problem: Problem) -> Trial:
     """On a padded batch, with a mask only if some of it is padding."""
     lengths = torch.tensor(_lengths(problem), device=problem.device)
     # Masked backends copy a mask whose rows are not aligned, so round up as a careful caller would.
     real = torch.arange(-(-int(lengths.max()) // 16) * 16, device=problem.device) < lengths[:, None]
-    packing, mask = Packing.from_mask(real), None if real.all() else real[:, None, None]
+    packing, mask = Packing.from_mask(real, None, problem.device), None if real.all() else real[:, None, None]
     inputs = [
         {name: packing.unpack(tensor).transpose(1, 2) for name, tensor in each.items()}
         for each in _packed_inputs(problem)
     ]
     options = {"attn_mask": mask, "dropout_p": problem.dropout, "is_causal": _causal(problem)}
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(backends):
-            return F.scaled_dot_product_attention(q, k, v, **options)  # type: ignore[arg-type]
-
-    trial = forward_backward(attend, inputs)
+    trial = forward_backward(lambda q, k, v: attention(q, k, v, **options), inputs)
     trial.results = lambda padded: {name: packing.pack(tensor.transpose(1, 2)) for name, tensor in padded.items()}
     return trial
+
+
+_ours_padded = functools.partial(_padded, functional.scaled_dot_product_attention)
+
+
+def _sdpa(backends: list[SDPBackend], problem: Problem) -> Trial:
+    trial = _padded(F.scaled_dot_product_attention, problem)
+    return replace(trial, run=sdpa_kernel(backends)(trial.run))
 
 
 def _one_backend(backend: SDPBackend, problem: Problem) -> Trial:
@@ -113,8 +119,14 @@ def _ragged_sizes(batch: int) -> list[dict]:
 CASES = [
     Case(
         "attention_ragged",
-        "Attention on the lengths of English Wikipedia's paragraphs, forward and backward. SDPA gets a padded batch.",
-        {OURS: Provider(_ours), "flash-packed": Provider(_flash_packed, gpu_only=True), **_SDPA},
+        "Attention on the lengths of English Wikipedia's paragraphs, forward and backward. "
+        "SDPA and `fusedml-masked` get a padded batch.",
+        {
+            OURS: Provider(_ours),
+            "fusedml-masked": Provider(_ours_padded),
+            "flash-packed": Provider(_flash_packed, gpu_only=True),
+            **_SDPA,
+        },
         _reference,
         gpu_sizes=_ragged_sizes(256),
         cpu_sizes=_ragged_sizes(32),
@@ -126,7 +138,7 @@ CASES = [
     Case(
         "attention_dense",
         "Attention on sequences of one length, forward and backward.",
-        {OURS: Provider(_ours), **_SDPA},
+        {OURS: Provider(_ours_padded), **_SDPA},
         _reference,
         gpu_sizes=_dense_sizes(16384, (128, 512, 2048, 8192)),
         cpu_sizes=_dense_sizes(2048, (128, 512)),

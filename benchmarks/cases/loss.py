@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks.case import OURS, Case, Problem, Provider, Trial, UnsupportedError, compiled, forward_backward
 from fusedml import functional
+from fusedml.modules import CrossEntropyLoss
 
 
 def _plain(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
@@ -63,4 +64,25 @@ def _case(name: str, width: int) -> Case:
     )
 
 
-CASES = [_case("linear_cross_entropy", 256), _case("linear_cross_entropy_768", 768)]
+def _on_logits(operation: Callable[..., Tensor], problem: Problem) -> Trial:
+    rows, classes = problem["tokens"], problem["classes"]
+    target = torch.randint(classes, (rows,), generator=torch.Generator().manual_seed(0)).to(problem.device)
+    return forward_backward(lambda logits: operation(logits, target), problem.random_inputs(logits=(rows, classes)))
+
+
+_GIVEN_LOGITS = Case(
+    "cross_entropy",
+    "The mean cross-entropy of given logits, forward and backward.",
+    {
+        OURS: Provider(lambda problem: _on_logits(CrossEntropyLoss(), problem)),
+        "eager": Provider(lambda problem: _on_logits(F.cross_entropy, problem)),
+        "compiled": Provider(lambda problem: _on_logits(compiled(F.cross_entropy, problem), problem)),
+    },
+    reference=lambda problem: _on_logits(F.cross_entropy, problem),
+    gpu_sizes=[{"tokens": 256, "classes": 1000}, {"tokens": 4915, "classes": 30522}],
+    cpu_sizes=[{"tokens": 256, "classes": 1000}, {"tokens": 615, "classes": 30522}],
+    toy_size={"tokens": 20, "classes": 50},
+    work=lambda problem: (0, 3 * problem["tokens"] * problem["classes"] * problem.dtype.itemsize),
+    target=1.0,
+)
+CASES = [_case("linear_cross_entropy", 256), _case("linear_cross_entropy_768", 768), _GIVEN_LOGITS]
