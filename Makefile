@@ -13,7 +13,7 @@ demo: $(VENV)/has-package
 	$(RUN) fusedml pretrain --out runs/demo-$(shell date +%Y%m%d-%H%M%S) $(ARGS)
 
 test: $(VENV)/has-test
-	$(RUN) pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(RUN) pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(RUN) ruff check

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fusedml.kernels import multi_tensor
 
-_NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "promote_types"}
+_NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "promote_types")
 _READS_ONLY_WHAT_IT_RETURNS = {"index_select", "embedding", "gather"}
 _READS_NOTHING = {"new_zeros", "zeros_like", "ones_like", "new_full"}
 _PRODUCTS_IN_ATTENTION = {"attention_forward": 2, "attention_query_gradient": 3, "attention_key_gradient": 4}
@@ -58,7 +58,7 @@ class _TorchLaunches(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
-        if op.is_view or name in _NO_KERNEL or op.namespace != "aten":
+        if op.is_view or name.startswith(_NO_KERNEL) or op.namespace != "aten":
             return op(*args, **kwargs)
         result, seconds = timed(lambda: op(*args, **kwargs), self.device)
         size = _distinct_bytes(result if name in _READS_NOTHING else (args, kwargs, result))

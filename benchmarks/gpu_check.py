@@ -42,14 +42,15 @@ def check(workers: int, sanitizer: str | None, arguments: list[str]) -> dict[str
         running = {}
         for tool in ("memcheck", "racecheck") if sanitizer else ():
             command = ["timeout", str(_SANITIZER_SECONDS), str(sanitizer), f"--tool={tool}", "--error-exitcode=1"]
+            command += ["--report-api-errors=no"] if tool == "memcheck" else []  # torch makes some, and handles them
             command += ["--kernel-name", "regex=^_[a-z_]+_kernel$", *_PYTEST, *_SANITIZED]
             # With torch's pooled memory, a stray access would land in the pool and go unseen.
             environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
             with Path(logs, tool).open("w") as log:
                 running[tool] = subprocess.Popen(command, cwd=_ROOT, env=environment, stdout=log, stderr=log)
 
-        # A worker whose kernel crashed exits, and a new one takes over its remaining tests.
-        parallel = [f"--numprocesses={workers}", "--dist=loadgroup", "--max-worker-restart=200"]
+        # A worker whose kernel crashed exits, and a new one takes over. Other --dist modes would retry that test.
+        parallel = [f"--numprocesses={workers}", "--dist=load", "--max-worker-restart=200"]
         failed = subprocess.call([*_PYTEST, *_TESTS, *parallel, *arguments], cwd=_ROOT)
         verdicts["tests"] = "FAILED" if failed else "passed"
         for tool, process in running.items():

@@ -10,6 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.case import Trial
+from fusedml.training.graph import record
 
 Work = Callable[[], Any]
 
@@ -41,13 +42,12 @@ def replay_seconds(work: Work, device: torch.device, calls: int = 16, rounds: in
     """One call's time within a CUDA graph, which leaves out the host. On a CPU there is nothing to leave out."""
     if device.type != "cuda":
         return seconds(work)
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        work()
-    with torch.cuda.graph(graph, stream=stream):
+
+    def repeated() -> None:
         for _ in range(calls):
             work()
+
+    graph = record(repeated)
     return median_seconds(graph.replay, device, rounds) / calls
 
 

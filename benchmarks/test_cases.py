@@ -88,6 +88,8 @@ def _measure(benchmark: BenchmarkFixture, case: Case, problem: Problem, provider
     start = time.perf_counter()
     trial = provider.build(problem)
     checker.check_timed(first_results(trial))
+    for _ in range(2 if device.type == "cuda" else 0):  # torch.compile records its graphs after the first call
+        measure.finished(trial.run, device)()
     warm_up = time.perf_counter() - start
     peak = measure.peak_bytes(trial, device)
     checker.check_without_dropout(provider.build)

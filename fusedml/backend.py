@@ -108,7 +108,7 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
 
 
 def _is_too_old(gpu: int) -> bool:
-    if torch.compiler.is_compiling():  # which folds the call, and cannot trace a cache
+    if torch.compiler.is_compiling():  # writing to the cache would be a side effect
         return torch.cuda.get_device_capability(gpu)[0] < 8
     if gpu not in _too_old:
         _too_old[gpu] = torch.cuda.get_device_capability(gpu)[0] < 8

@@ -9,6 +9,7 @@ from tests.support import ON_GPU
 
 # torch demands this before it lets cuBLAS run under use_deterministic_algorithms.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+torch.backends.cudnn.allow_tf32 = False  # on by default, and too coarse for comparing twins
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 if not ON_GPU:

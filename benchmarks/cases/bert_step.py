@@ -140,7 +140,8 @@ def _recipe(problem: Problem, tuned: bool) -> Trial:
     model, length = _their_model(problem, -(-problem["vocab"] // 64) * 64), problem["length"]
 
     def loss(batch: Batch) -> Tensor:
-        hidden = model.bert(input_ids=batch.ids.view(-1, length)).last_hidden_state
+        # While compiling, BertModel builds a mask even for full batches, and that would rule out flash attention.
+        hidden = model.bert.encoder(model.bert.embeddings(input_ids=batch.ids.view(-1, length))).last_hidden_state
         return F.cross_entropy(model.cls(hidden.flatten(0, 1)[batch.slots]), batch.labels)
 
     return _torch_trial(model, compiled(loss, problem) if tuned else loss, problem, graphed=tuned)

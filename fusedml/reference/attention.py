@@ -73,7 +73,7 @@ def dense_attention(
 ) -> Tensor:
     q, k, v = (part.transpose(1, 2) for part in (projections[0].unbind(2) if len(projections) == 1 else projections))
     # With dropout torch has no fused CPU kernel either, and spelling it out admits a faster mask.
-    spell_out = q.is_cpu and ((dropout_p > 0 and q.itemsize > 2) or _has_a_row_far_below_zero(mask, q, k, v))
+    spell_out = (q.is_cpu and dropout_p > 0 and q.itemsize > 2) or _trips_fused_kernels(mask, dropout_p, q, k, v)
     if causal and (spell_out or mask is not None):
         future = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).triu(1)
         hidden = -torch.inf if mask is not None and mask.is_floating_point() else False
@@ -85,13 +85,19 @@ def dense_attention(
     return out.transpose(1, 2)
 
 
-def _has_a_row_far_below_zero(mask: Tensor | None, *inputs: Tensor) -> bool:
-    """torch's fused CPU kernel gives wrong gradients to a query whose keys are all at, say, finfo.min."""
+def _trips_fused_kernels(mask: Tensor | None, dropout_p: float, *inputs: Tensor) -> bool:
+    """Whether torch's own kernels might be wrong here.
+
+    They give NaN when everything is dropped. For a query whose keys are all at, say, finfo.min, they give wrong
+    gradients on a CPU, and a wrong output on a GPU.
+    """
+    if dropout_p == 1:
+        return True
     if mask is None or not mask.is_floating_point() or mask.numel() == 0:
         return False
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
+    if mask.is_cpu and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
         return False
-    if torch.compiler.is_compiling():  # the mask cannot be read
+    if not mask.is_cpu or torch.compiler.is_compiling():  # the mask cannot be read, or not for free
         return True
     highest = mask.detach().amax(-1)
     return bool(((highest < -100) & (highest > -torch.inf)).any())

@@ -141,7 +141,7 @@ def test_crashes():
 def test_needs_a_working_gpu():
     assert torch.cuda.synchronize is not faulted
 """)
-    command = [sys.executable, "-m", "pytest", "-n1", "-rp", f"--rootdir={tmp_path}", tmp_path]
+    command = [sys.executable, "-m", "pytest", "-n1", "--dist=load", "-rp", f"--rootdir={tmp_path}", tmp_path]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert "illegal memory access" in output
     assert "1 passed" in output

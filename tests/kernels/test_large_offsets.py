@@ -43,21 +43,35 @@ def loss(x):
     return functional.linear_cross_entropy(x, weight, None, target, reduction="none")
 
 
+def logits_loss(x):
+    return functional.cross_entropy(x, torch.arange(len(x), device=DEVICE) % 16, reduction="none")
+
+
+def normalize(x):
+    return functional.layer_norm(x, (768,))
+
+
+def activate(x):
+    return functional.bias_gelu(x, None)
+
+
+def assert_the_last_rows_stand_alone(operation, x):
+    y = operation(x)
+    grad_y = torch.randn_like(y)
+    [grad_x] = torch.autograd.grad(y, x, grad_y)
+    alone, _ = output_and_gradients(operation, {"x": x[-32:]}, grad_y[-32:])
+    torch.testing.assert_close({"output": y[-32:], "x": grad_x[-32:]}, alone, rtol=2e-3, atol=1e-3)
+
+
 @pytest.mark.gpu
-@pytest.mark.xdist_group("most of a GPU's memory")
-@pytest.mark.parametrize(
-    "operation",
-    [attention, loss, lambda x: functional.layer_norm(x, (768,)), lambda x: functional.bias_gelu(x, None)],
-    ids=["attention", "loss", "layer_norm", "bias_gelu"],
-)
-def test_the_last_rows_of_a_huge_batch_equal_the_same_rows_alone(operation):
+def test_the_last_rows_of_a_huge_batch_equal_the_same_rows_alone():
+    """One test for all of them, so that they never want the memory at the same time."""
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB of free GPU memory")
     x = torch.randn(2**31 // 768 // 16 * 16 + 64, 768, dtype=torch.float16, device=DEVICE, requires_grad=True)
     with fusedml.use_backend("triton"):
-        y = operation(x)
-        grad_y = torch.randn_like(y)
-        [grad_x] = torch.autograd.grad(y, x, grad_y)
-        alone, _ = output_and_gradients(operation, {"x": x[-32:]}, grad_y[-32:])
-    torch.testing.assert_close({"output": y[-32:], "x": grad_x[-32:]}, alone, rtol=2e-3, atol=1e-3)
+        for operation in (attention, loss, logits_loss, normalize, activate):
+            assert_the_last_rows_stand_alone(operation, x)
+    del x
+    torch.cuda.empty_cache()

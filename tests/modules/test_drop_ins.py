@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusedml import modules
 from tests.support import DEVICE
@@ -172,6 +173,7 @@ def test_decoder_layer(options):
 
 @on_either_backend
 @pytest.mark.parametrize("place", ["self_attn", "dropout", "dropout1", "dropout2"])
+@sdpa_kernel(SDPBackend.MATH)  # torch's fused kernels give NaN at a rate of 1
 def test_each_dropout_is_applied_in_its_place(place):
     pair, x = twins("TransformerEncoderLayer", 8, 2, 12, 0.0), randn(3, 2, 8)
     for layer in pair:

@@ -6,6 +6,7 @@ import importlib
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedml
 from fusedml.patching.families import FAMILIES
@@ -83,6 +84,7 @@ def test_generating_with_a_cache():
 
 
 @pytest.mark.parametrize("name", BASE_MODELS)
+@sdpa_kernel(SDPBackend.MATH)  # torch's fused kernels give NaN at a rate of 1
 def test_each_dropout_is_applied_in_its_place(name):
     batch, stock = batch_for(name), stock_model(name)
     places = [path for path, module in stock.named_modules() if isinstance(module, nn.Dropout) and ".1." in path]
