@@ -9,7 +9,7 @@ from torch import distributed
 
 import fusedml
 from tests.support import DEVICE, ON_GPU
-from tests.support.stock import batch_for, patched_and_stock, stock_model
+from tests.support.stock import batch_for, letter_tokenizer, patched_and_stock, stock_model
 from tests.support.twins import CLOSE, assert_twins
 
 CLASSIFIER = "BertForSequenceClassification"
@@ -18,8 +18,7 @@ TEXTS = ["a b c d e f", "g", "c c a"]
 
 @pytest.fixture
 def tokenizer():
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefg"]
-    return transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)}, model_max_length=20)
+    return letter_tokenizer()
 
 
 @pytest.mark.parametrize(("name", "options"), [(CLASSIFIER, {}), ("BertForMaskedLM", {"loss_only": True})])

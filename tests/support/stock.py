@@ -52,3 +52,8 @@ def batch_for(name, mask=RIGHT):
     if name == "BertForPreTraining":
         batch["next_sentence_label"] = torch.tensor([0, 1, 1, 0])
     return {key: value.to(DEVICE) for key, value in batch.items()}
+
+
+def letter_tokenizer():
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefg"]
+    return transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)}, model_max_length=20)
