@@ -15,10 +15,12 @@ def fill_mask(
     """Show the likeliest words for each [MASK], a line for each."""
     from fusedml.models import BertForMaskedLM
     from fusedml.training import fill_mask as run
-    from fusedml.training.vocabulary import load_tokenizer
+    from fusedml.training.vocabulary import load_tokenizer, trained_length
 
     # One sentence is done on the CPU before a GPU would have started.
     with errors_as_one_line():
-        masks = run.fill_mask(BertForMaskedLM.from_pretrained(model), load_tokenizer(model), text, top_k)
+        masks = run.fill_mask(
+            BertForMaskedLM.from_pretrained(model), load_tokenizer(model), text, top_k, trained_length(model)
+        )
     for guesses in masks:
         say(format_guesses(guesses))

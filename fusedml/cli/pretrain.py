@@ -54,7 +54,10 @@ def pretrain(
         try:
             with training_progress(options.steps) as show:
                 last, examples = run.pretrain(options, device, say, show)
-        except torch.OutOfMemoryError as error:
+        except (MemoryError, RuntimeError) as error:
+            # The CPU's allocator has no error type of its own.
+            if not (isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error)):
+                raise
             raise ValueError(f"out of memory: lower --batch-tokens from {options.batch_tokens}") from error
 
     say(f"Held-out loss at [MASK]: {last.held_out_loss:.3f}, against a unigram loss of {last.unigram_loss:.3f}")

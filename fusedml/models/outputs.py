@@ -1,16 +1,24 @@
 """What models return: transformers' fields, reached by name, by key or by position."""
 
-from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
+from typing import Any, ClassVar, Self
 
 
 class Output(dict):
-    """A dict of the fields that are not None. torch's wrappers, such as DDP, look inside dicts."""
+    """A dict of the fields that are not None.
 
-    def __post_init__(self) -> None:
-        self.update({name: value for name, value in vars(self).items() if value is not None})
+    It keeps dict's constructor, because wrappers such as DataParallel and accelerate rebuild an output through it.
+    """
+
+    fields: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def of(cls, *values: Any) -> Self:
+        return cls((name, value) for name, value in zip(cls.fields, values, strict=False) if value is not None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.fields:
+            raise AttributeError(f"{type(self).__name__} has no field {name!r}")
+        return self.get(name)
 
     def __getitem__(self, key: str | int | slice) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
@@ -19,17 +27,9 @@ class Output(dict):
         return tuple(self.values())
 
 
-@dataclass(eq=False)
 class EncoderOutput(Output):
-    last_hidden_state: Tensor
-    pooler_output: Tensor | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
-    attentions: None = None
+    fields = "last_hidden_state", "pooler_output", "hidden_states", "attentions"
 
 
-@dataclass(eq=False)
 class HeadOutput(Output):
-    loss: Tensor | None = None
-    logits: Tensor | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
-    attentions: None = None
+    fields = "loss", "logits", "hidden_states", "attentions"

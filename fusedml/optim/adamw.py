@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from fusedml import backend
 
@@ -65,20 +65,32 @@ class AdamW(torch.optim.AdamW):
         return param.detach() if master is None else master
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        params = [param for group in self.param_groups for param in group["params"]]
-        indices = [index for group in state_dict["param_groups"] for index in group["params"]]
-        # torch would round the moments to each parameter's dtype, and leave step counts where they were.
-        states = {
-            param: {name: _adopt(name, value, param) for name, value in state_dict["state"][index].items()}
-            for param, index in zip(params, indices, strict=False)
-            if index in state_dict["state"]
-        }
-        rates = [group["lr"] for group in self.param_groups]
-        super().load_state_dict({**state_dict, "state": {}})
-        self.state.update(states)
-        for group, rate in zip(self.param_groups, rates, strict=True):
-            if isinstance(rate, Tensor):  # it stays a device tensor, whichever form was saved
-                group["lr"] = rate.new_full((), float(group["lr"]))
+        """torch would round the moments to each parameter's dtype, and leave step counts where they were.
+
+        So the state goes round that, between the last of the user's hooks before loading and the first after.
+        """
+        rates, states = [group["lr"] for group in self.param_groups], {}
+
+        def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            params = [param for group in self.param_groups for param in group["params"]]
+            indices = [index for group in saved["param_groups"] for index in group["params"]]
+            rest = dict(saved["state"])
+            for param, index in zip(params, indices, strict=False):
+                if index in rest:
+                    states[param] = {name: _adopt(name, value, param) for name, value in rest.pop(index).items()}
+            return {**saved, "state": rest}
+
+        def install_state(_: Optimizer) -> None:
+            self.state.update(states)
+            for group, rate in zip(self.param_groups, rates, strict=True):
+                if isinstance(rate, Tensor):  # it stays a device tensor, whichever form was saved
+                    group["lr"] = rate.new_full((), float(group["lr"]))
+
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(install_state, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -173,11 +185,12 @@ def _gradient_obstacle(grad: Tensor) -> str | None:
     return "float64 gradients" if grad.dtype == torch.float64 else None
 
 
-def _adopt(name: str, value: Tensor | float, param: Tensor) -> Tensor:
+def _adopt(name: str, value: Any, param: Tensor) -> Any:
     """A copy of one entry of a parameter's state, on its device and in its layout."""
-    value = torch.as_tensor(value)
     if name == "step":
-        return value.to(param.device, torch.float32, copy=True).reshape(())
+        return torch.as_tensor(value).to(param.device, torch.float32, copy=True).reshape(())
+    if name not in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master"):
+        return value
     if value.shape != param.shape:
         raise ValueError(f"the state's {name} is {list(value.shape)}, but its parameter is {list(param.shape)}")
     return torch.empty_like(param, dtype=_state_dtype(param)).copy_(value)

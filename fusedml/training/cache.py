@@ -7,6 +7,7 @@ import hashlib
 import os
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from fusedml.training.vocabulary import embedding_rows, load_tokenizer, train_to
 # Raise this when the same text would give another vocabulary or other files.
 _VERSION = 1
 _CHARACTERS_AT_ONCE = 1 << 20
+_ABSENT_OR_DAMAGED = FileNotFoundError, EOFError, ValueError
 
 
 class TokenizedText(NamedTuple):
@@ -36,10 +38,11 @@ def cache_folder() -> Path:
 
 def trained_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
     path = cache_folder() / f"{corpus.digest}-{vocab_size}.json"
-    if not path.exists():
-        tokenizer = train_tokenizer(corpus, vocab_size)
-        with replacing(path) as partial:
-            partial.write_text(tokenizer.to_str(), encoding="utf-8")
+    with suppress(*_ABSENT_OR_DAMAGED):
+        return load_tokenizer(path)
+    tokenizer = train_tokenizer(corpus, vocab_size)
+    with replacing(path) as partial:
+        partial.write_text(tokenizer.to_str(), encoding="utf-8")
     return load_tokenizer(path)
 
 
@@ -48,11 +51,13 @@ def tokenized(corpus: Corpus, tokenizer: Tokenizer) -> TokenizedText:
     tokens_path, boundaries_path = (cache_folder() / f"{name}.{suffix}" for suffix in ("tokens", "npy"))
     dtype = np.dtype(np.uint16 if embedding_rows(tokenizer) <= 2**16 else np.int32)
 
-    boundaries = np.load(boundaries_path) if boundaries_path.exists() and tokens_path.exists() else None
-    if boundaries is None or tokens_path.stat().st_size != boundaries[-1] * dtype.itemsize:
-        with replacing(boundaries_path) as partial_boundaries, replacing(tokens_path) as partial_tokens:
-            boundaries = _write_tokens(corpus, tokenizer, partial_tokens, dtype)
-            np.save(partial_boundaries, boundaries)
+    with suppress(*_ABSENT_OR_DAMAGED):
+        boundaries = np.load(boundaries_path)
+        if tokens_path.stat().st_size == boundaries[-1] * dtype.itemsize:
+            return TokenizedText(np.memmap(tokens_path, dtype, mode="r"), boundaries)
+    with replacing(boundaries_path) as partial_boundaries, replacing(tokens_path) as partial_tokens:
+        boundaries = _write_tokens(corpus, tokenizer, partial_tokens, dtype)
+        np.save(partial_boundaries, boundaries)
     return TokenizedText(np.memmap(tokens_path, dtype, mode="r"), boundaries)
 
 

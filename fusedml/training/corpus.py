@@ -58,7 +58,9 @@ def _read_lines(path: Path) -> Iterator[str]:
         try:
             for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), start=1):
                 if _UNDECODED.search(line):
-                    raise ValueError(f"{path}, line {number}, is not UTF-8 text; save the file as UTF-8")
+                    raise ValueError(
+                        f"{path}, line {number}, is not UTF-8 text, or holds a NUL; save the file as UTF-8"
+                    )
                 if len(line.removesuffix("\n")) > LONGEST_LINE:
                     raise ValueError(f"{path}, line {number}, has over {LONGEST_LINE:,} characters; break it up")
                 yield line.strip()

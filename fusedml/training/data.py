@@ -12,8 +12,8 @@ from fusedml.training.batches import Batches
 from fusedml.training.corpus import Corpus
 from fusedml.training.options import PretrainOptions
 from fusedml.training.python_docs import python_docs
-from fusedml.training.split import hold_out, training_counts
-from fusedml.training.vocabulary import UNK, embedding_rows, load_tokenizer
+from fusedml.training.split import hold_out, nothing_held_out, training_counts
+from fusedml.training.vocabulary import LONGEST_WORD, UNK, embedding_rows, load_tokenizer
 
 _NOTABLE_UNKNOWN_SHARE = 0.01
 
@@ -37,10 +37,17 @@ def prepare(options: PretrainOptions, say: Callable[[str], None]) -> Pretraining
     say("Tokenizing")
     tokens, boundaries = cache.tokenized(corpus, tokenizer)
     split = hold_out(boundaries)
+    unknown_id = tokenizer.token_to_id(UNK)
+    if all((tokens[start : start + length] == unknown_id).all() for start, length in zip(*split.held_out, strict=True)):
+        split = nothing_held_out(boundaries, f"that part is all {UNK}")
     counts = training_counts(tokens, split, embedding_rows(tokenizer))
 
-    unknown = counts[tokenizer.token_to_id(UNK)] / counts.sum()
-    remedy = "raise --vocab-size" if options.tokenizer is None else "leave out --tokenizer to train one that fits"
+    unknown = counts[unknown_id] / counts.sum()
+    if options.tokenizer is not None:
+        remedy = "leave out --tokenizer to train one that fits"
+    else:
+        remedy = f"put spaces in words of over {LONGEST_WORD} characters"
+        remedy += ", or raise --vocab-size" if len(counts) >= 0.8 * options.vocab_size else ""
     if unknown == 1:
         raise ValueError(f"every token of the text is {UNK}: {remedy}")
     say(f"{counts.sum():,} tokens to train on, from a vocabulary of {len(counts):,}. Held out: {split.description}")

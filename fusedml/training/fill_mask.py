@@ -23,15 +23,18 @@ class Example(NamedTuple):
     guesses: list[Guess]
 
 
-def fill_mask(model: BertForMaskedLM, tokenizer: Tokenizer, text: str, top_k: int = 5) -> list[list[Guess]]:
+def fill_mask(
+    model: BertForMaskedLM, tokenizer: Tokenizer, text: str, top_k: int = 5, longest: int | None = None
+) -> list[list[Guess]]:
     """The likeliest tokens for each [MASK] in the text."""
     if top_k < 1:
         raise ValueError(f"the number of guesses must be at least 1, not {top_k}")
     ids = tokenizer.encode(text.encode(errors="replace").decode()).ids
     if tokenizer.token_to_id(MASK) not in ids:
         raise ValueError(f"the text has no {MASK} to fill")
-    if len(ids) > (positions := model.config.max_position_embeddings):
-        raise ValueError(f"the text has {len(ids)} tokens, and the model takes at most {positions}")
+    longest = min(model.config.max_position_embeddings, longest or len(ids))
+    if len(ids) > longest:
+        raise ValueError(f"the text has {len(ids)} tokens, and the model was trained on at most {longest}")
     return _guesses(model, tokenizer, ids, top_k)
 
 

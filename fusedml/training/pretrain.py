@@ -69,9 +69,13 @@ def pretrain(
 
 
 def _check_unused(out: Path) -> None:
-    if blocker := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
+    place = out.resolve()  # `new/../old` does not exist until `new` is made, and then it is `old`
+    if blocker := next((path for path in (place, *place.parents) if path.exists() and not path.is_dir()), None):
         raise NotADirectoryError(f"--out {out} cannot be a folder: {blocker} is a file")
-    if taken := [name for name in _FILES if (out / name).exists()]:
+    taken = [name for name in _FILES if (place / name).exists()]
+    if taken == [METRICS]:
+        raise FileExistsError(f"--out {out} holds a run that has not finished; delete its {METRICS} or choose another")
+    if taken:
         raise FileExistsError(f"--out {out} already holds a run ({taken[0]}); choose another folder")
 
 

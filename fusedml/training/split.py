@@ -37,20 +37,27 @@ def counting_within(sizes: np.ndarray) -> np.ndarray:
     return np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
 
 
+def nothing_held_out(boundaries: np.ndarray, reason: str) -> Split:
+    documents = Spans(boundaries[:-1], np.diff(boundaries))
+    return Split(documents, documents, f"none, as {reason}: losses are on the training text")
+
+
 def hold_out(boundaries: np.ndarray) -> Split:
     """Sets aside whole documents where there are enough. The choice is fixed, so runs can be compared."""
     documents = Spans(boundaries[:-1], np.diff(boundaries))
     total = int(boundaries[-1])
     budget = min(int(_HELD_OUT_SHARE * total), _MOST_HELD_OUT_TOKENS)
     if budget < _FEWEST_HELD_OUT_TOKENS:
-        return Split(documents, documents, "none, as the text is too short: losses are on the training text")
+        return nothing_held_out(boundaries, "the text is too short")
 
     order = np.random.default_rng(0).permutation(len(documents.starts))
     order = order[documents.lengths[order] <= budget]
     chosen = order[documents.lengths[order].cumsum() <= budget]
     if documents.lengths[chosen].sum() < budget // 4:
         # Too few short documents. One long one will do, if that leaves most of the text to train on.
-        long_enough = np.flatnonzero((documents.lengths > budget) & (documents.lengths <= total // 5))
+        long_enough = np.flatnonzero(
+            (documents.lengths > budget) & (documents.lengths <= min(total // 5, _MOST_HELD_OUT_TOKENS))
+        )
         chosen = long_enough[np.argsort(documents.lengths[long_enough], kind="stable")[:1]]
     if len(chosen):
         held_out = documents.take(np.sort(chosen))

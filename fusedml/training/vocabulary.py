@@ -15,7 +15,7 @@ SPECIAL_TOKENS = PAD, UNK, CLS, SEP, MASK = "[PAD]", "[UNK]", "[CLS]", "[SEP]", 
 _UNCOVERED_SHARE = 5e-5
 _ALPHABET_SHARE_OF_VOCABULARY = 0.8
 # WordPiece gives [UNK] for any longer word.
-_LONGEST_WORD = 100
+LONGEST_WORD = 100
 
 
 def train_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
@@ -31,7 +31,7 @@ def train_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
     if not characters:
         raise ValueError("the corpus holds only characters that the tokenizer drops, such as control codes")
     # The trainer's time is quadratic in a word's length, and it would learn nothing usable from a long one.
-    too_long = pre_tokenizers.Split(Regex(f".{{{_LONGEST_WORD + 1},}}"), "removed")
+    too_long = pre_tokenizers.Split(Regex(f".{{{LONGEST_WORD + 1},}}"), "removed")
     draft.pre_tokenizer = pre_tokenizers.Sequence([draft.pre_tokenizer, too_long])
     trainer = trainers.WordPieceTrainer(
         vocab_size=vocab_size,
@@ -42,18 +42,22 @@ def train_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
     )
     draft.train_from_iterator(corpus.lines(), trainer)
 
-    tokenizer = _wordpiece(draft.get_vocab())
+    return _with_special_tokens(_wordpiece(draft.get_vocab()))
+
+
+def _with_special_tokens(tokenizer: Tokenizer) -> Tokenizer:
+    """Makes it read `[MASK]` as one token and frame a text as training does, if it does not already."""
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"{CLS} $A {SEP}",
-        pair=f"{CLS} $A {SEP} $B:1 {SEP}:1",
-        special_tokens=[(token, tokenizer.token_to_id(token)) for token in (CLS, SEP)],
-    )
+    frame = [(token, tokenizer.token_to_id(token)) for token in (CLS, SEP)]
+    if tokenizer.encode("").ids != [index for _, index in frame]:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=f"{CLS} $A {SEP}", pair=f"{CLS} $A {SEP} $B:1 {SEP}:1", special_tokens=frame
+        )
     return tokenizer
 
 
 def _wordpiece(vocabulary: dict[str, int]) -> Tokenizer:
-    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=UNK, max_input_chars_per_word=_LONGEST_WORD))
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=UNK, max_input_chars_per_word=LONGEST_WORD))
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=True)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
@@ -91,10 +95,19 @@ def load_tokenizer(source: folder.Source) -> Tokenizer:
         raise ValueError(f"{path} is not a {TOKENIZER}: {error}") from error
     if missing := [token for token in SPECIAL_TOKENS if tokenizer.token_to_id(token) is None]:
         raise ValueError(f"{source} is not a BERT tokenizer: it lacks {', '.join(missing)}")
+    if (unknown := getattr(tokenizer.model, "unk_token", None)) not in (UNK, None):
+        raise ValueError(f"{source} is not a BERT tokenizer: it writes {unknown} for an unknown word, and not {UNK}")
     # Some are saved with these on, which would cut every long paragraph short.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return tokenizer
+    return _with_special_tokens(tokenizer)
+
+
+def trained_length(source: folder.Source) -> int | None:
+    """The longest sequence that the model in this folder is meant for."""
+    path = folder.find_file(source, TOKENIZER_CONFIG)
+    length = None if path is None else folder.read_json(path).get("model_max_length")
+    return length if isinstance(length, int) else None
 
 
 def embedding_rows(tokenizer: Tokenizer) -> int:

@@ -53,7 +53,9 @@ def test_from_text_to_a_model_that_transformers_loads(tmp_path):
     pair = transformers.AutoTokenizer.from_pretrained("run")("red", "foxes")
     assert pair["token_type_ids"] == [0, 0, 0, 1, 1]
     assert_one_line_error(fusedml("fill-mask", "run", "nothing hidden"), "no [MASK]")
-    assert_one_line_error(fusedml("fill-mask", "run", "[MASK] " * 600), "602 tokens")
+    assert_one_line_error(
+        fusedml("fill-mask", "run", "[MASK] " * 15), "17 tokens, and the model was trained on at most 16"
+    )
 
     assert fusedml("pretrain", "corpus.txt", "--out", "again", "--tokenizer", "run", *SMALL).exit_code == 0
     assert (tmp_path / "again/tokenizer.json").read_text() == (tmp_path / "run/tokenizer.json").read_text()
@@ -80,8 +82,11 @@ def test_the_same_seed_gives_the_same_model(tmp_path):
     assert len(set(weights)) == 4
 
 
-def test_one_sentence_trains(tmp_path):
-    (tmp_path / "corpus.txt").write_text("Hello there.")
+@pytest.mark.parametrize(
+    "text", ["Hello there.", "a b " * 475 + f"{'z' * 120} " * 60], ids=["a sentence", "ends in [UNK]"]
+)
+def test_a_text_with_nothing_to_hold_out_trains(text, tmp_path):
+    (tmp_path / "corpus.txt").write_text(text)
     result = fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL)
     assert result.exit_code == 0
     assert "losses are on the training text" in result.stdout
@@ -103,6 +108,7 @@ def test_no_path_trains_on_the_python_documentation(tmp_path, monkeypatch):
         ("text".encode("utf-16-le"), ["bad.txt"], "bad.txt, line 1, is not UTF-8"),
         (b"\x01\x02", ["bad.txt"], "only characters that the tokenizer drops"),
         (b"", ["\x1b[2J[b]gone.txt"], r"\x1b[2J[b]gone.txt does not exist"),
+        (b"a" * 200, ["bad.txt"], "every token of the text is [UNK]: put spaces in words of over 100"),
         (b"", ["."], "is a folder"),
         (b"{}", ["corpus.txt", "--tokenizer", "bad.txt"], "bad.txt is not a tokenizer.json"),
         (b"", ["corpus.txt", "--tokenizer", "bad.txt", "--vocab-size", 99], "--tokenizer brings its own"),
@@ -128,7 +134,8 @@ def test_a_fault_gets_one_line_and_leaves_the_disk_alone(content, arguments, mes
 def test_an_earlier_run_is_never_overwritten(tmp_path):
     assert fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL).exit_code == 0
     before = files(tmp_path)
-    assert_one_line_error(fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL), "already holds a run")
+    for out in ("run", "new/../run"):
+        assert_one_line_error(fusedml("pretrain", "corpus.txt", "--out", out, *SMALL), "already holds a run")
     assert files(tmp_path) == before
 
 

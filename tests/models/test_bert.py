@@ -109,6 +109,20 @@ def test_bad_inputs_are_named(changes, message):
         models.BertForMaskedLM(models.BertConfig(**SMALL))(**{"input_ids": torch.ones(4, 9).long()} | changes)
 
 
+def test_trains_in_the_trainer_of_transformers(tmp_path):
+    import transformers
+
+    model, batch = twins("BertForMaskedLM")[0], padded_batch()
+    batch["labels"] = batch["input_ids"]
+    examples = [{name: value[i].cpu() for name, value in batch.items()} for i in range(4)]
+    options = {"max_steps": 5, "learning_rate": 1e-2, "bf16": True, "use_cpu": True, "save_strategy": "no"}
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **options), train_dataset=examples)
+    before = trainer.predict(examples)
+    trainer.train()
+    assert before.predictions.shape == (4, 9, 41)
+    assert trainer.predict(examples).metrics["test_loss"] < before.metrics["test_loss"]
+
+
 def test_presets():
     mini = models.BertConfig.preset("mini")
     assert (mini.num_hidden_layers, mini.hidden_size, mini.num_attention_heads) == (4, 256, 4)

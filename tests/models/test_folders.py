@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from torch.nn.utils import prune
 
 from fusedml import models
 from tests.support.bert import twins
@@ -92,6 +93,8 @@ def untie(folder):
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "damaged"),
         (lambda folder: (folder / "model.safetensors").unlink(), r"has no model\.safetensors"),
+        (lambda folder: edit_config(folder, pad_token_id=99), "pad_token_id 99"),
+        (lambda folder: edit_config(folder, layer_norm_eps="1e-12"), "layer_norm_eps must be a number"),
         (untie, "tie_word_embeddings=False"),
     ],
 )
@@ -102,16 +105,26 @@ def test_a_folder_that_would_give_other_answers_is_refused(damage, message, tmp_
         models.BertForMaskedLM.from_pretrained(tmp_path)
 
 
+def test_a_model_that_would_not_load_again_is_not_saved(tmp_path):
+    model, _ = twins("BertForMaskedLM")
+    model.load_state_dict(model.state_dict(), assign=True)  # tied by storage now, and not by identity
+    model.save_pretrained(tmp_path)
+    prune.l1_unstructured(model.cls.predictions.transform.dense, "weight", 0.5)
+    with pytest.raises(ValueError, match=r"transform\.dense\.weight is missing"):
+        model.save_pretrained(tmp_path)
+    assert models.BertForMaskedLM.from_pretrained(tmp_path, dtype="bfloat16").dtype == torch.bfloat16
+
+
 def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
     old, new = twins("BertModel")[0], twins("BertModel")[0]
     old.save_pretrained(tmp_path)
 
     def fill_the_disk(path, data):
         path.write_text("half")
-        raise OSError("No space left on device")
+        raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"No space.*model\.safetensors"):
         new.save_pretrained(tmp_path)
     assert_same_weights(models.BertModel.from_pretrained(tmp_path), old)
     assert len(list(tmp_path.iterdir())) == 2

@@ -124,6 +124,16 @@ def test_exchanges_state_with_torch(ours_first):
     step_together(loaded, source)
 
 
+def test_load_hooks_see_and_change_the_state():
+    source, seen = AdamW(make_params()), []
+    source.initialize_state()
+    loaded = AdamW(make_params())
+    loaded.register_load_state_dict_pre_hook(lambda _, saved: saved["state"][0].update(step=7, note="kept"))
+    loaded.register_load_state_dict_post_hook(lambda optimizer: seen.extend(optimizer.state.values()))
+    loaded.load_state_dict(copy.deepcopy(source.state_dict()))
+    assert (len(seen), seen[0]["step"].item(), seen[0]["note"]) == (len(SHAPES), 7, "kept")
+
+
 def test_state_of_another_model_is_refused():
     params = make_params()
     source = AdamW(params)

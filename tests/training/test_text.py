@@ -1,6 +1,7 @@
 """From files to cached tokens."""
 
 import gzip
+import json
 import random
 
 import pytest
@@ -65,6 +66,13 @@ def test_a_given_tokenizer_does_not_truncate(tmp_path):
     assert len(cache.tokenized(text, vocabulary.load_tokenizer(tmp_path)).tokens) == 200
 
 
+def test_a_bare_tokenizer_is_given_what_training_assumes(tmp_path):
+    tokenizer = vocabulary.train_tokenizer(corpus_of("red foxes", tmp_path), 100)
+    bare = json.loads(tokenizer.to_str()) | {"added_tokens": [], "post_processor": None}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(bare))
+    assert vocabulary.load_tokenizer(tmp_path).encode("red [MASK]").tokens == ["[CLS]", "red", "[MASK]", "[SEP]"]
+
+
 def test_tokens_are_reused_only_for_the_same_text_and_tokenizer(tmp_path, monkeypatch):
     written, write = [], cache._write_tokens
     monkeypatch.setattr(cache, "_write_tokens", lambda *args: written.append(args) or write(*args))
@@ -75,7 +83,8 @@ def test_tokens_are_reused_only_for_the_same_text_and_tokenizer(tmp_path, monkey
     assert (cache.tokenized(text, tokenizer).tokens.tolist(), len(written)) == (tokens, 1)
     assert len(cache.tokenized(other_text, tokenizer).tokens) < len(tokens)
     assert len(cache.tokenized(text, other_tokenizer).tokens) > len(tokens)
-    for path in cache.cache_folder().glob("*.tokens"):
-        path.write_bytes(b"cut short")
-    assert cache.tokenized(text, tokenizer).tokens.tolist() == tokens
+    for kind in ("tokens", "npy", "json"):
+        for path in cache.cache_folder().glob(f"*.{kind}"):
+            path.write_bytes(b"")
+        assert cache.tokenized(text, cache.trained_tokenizer(text, 200)).tokens.tolist() == tokens
     assert cache.cache_folder().stat().st_mode & 0o077 == 0

@@ -34,6 +34,7 @@ class BertConfig:
     layer_norm_eps: float = 1e-12
     pad_token_id: int | None = 0
     tie_word_embeddings: bool = True
+    output_hidden_states: bool = False
     # Whatever else a loaded config.json held, to be written back on saving.
     other: dict[str, Any] = field(default_factory=dict, repr=False)
 
@@ -41,11 +42,16 @@ class BertConfig:
         for name in (each.name for each in fields(self) if each.type is int):
             if not isinstance(size := getattr(self, name), int) or size < 1:
                 raise ValueError(f"{name} must be a positive integer, not {size!r}")
+        for name in (each.name for each in fields(self) if each.type is float):
+            if not isinstance(value := getattr(self, name), (int, float)) or not 0 <= value <= 1:
+                raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+        if self.pad_token_id is not None and self.pad_token_id not in range(self.vocab_size):
+            raise ValueError(f"pad_token_id {self.pad_token_id!r} is not in a vocabulary of {self.vocab_size}")
         if self.hidden_size % self.num_attention_heads:
             raise ValueError(
                 f"hidden_size {self.hidden_size} is not a multiple of num_attention_heads {self.num_attention_heads}"
             )
-        if self.hidden_act not in _GELU_FORMS:
+        if self.hidden_act not in list(_GELU_FORMS):
             raise ValueError(f"hidden_act must be one of {', '.join(_GELU_FORMS)}, not {self.hidden_act!r}")
 
     @property

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fusedml import functional
 from fusedml.models.bert.config import BertConfig
 from fusedml.models.bert.layers import DenseGelu
-from fusedml.models.bert.model import BertModel, PackedBatch, refuse_attentions
+from fusedml.models.bert.model import BertModel, PackedBatch
 from fusedml.models.bert.pretrained import PretrainedBert
 from fusedml.models.outputs import HeadOutput
 from fusedml.modules import LayerNorm, blocks
@@ -85,13 +85,13 @@ class BertForMaskedLM(PretrainedBert):
         output_attentions: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
-        refuse_attentions(output_attentions)
+        output_hidden_states = self._wants_hidden_states(output_hidden_states, output_attentions)
         words = inputs_embeds if input_ids is None else input_ids
         if labels is not None and words is not None and labels.shape != words.shape[:2]:
             raise ValueError(f"labels must have shape {list(words.shape[:2])}, not {list(labels.shape)}")
         wanted = None if labels is None else labels != IGNORED
         batch, packing = self.bert.pack(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, wanted)
-        states = self.bert.encode(batch, bool(output_hidden_states))
+        states = self.bert.encode(batch, output_hidden_states)
 
         head, loss, logits = self.cls.predictions, None, None
         if labels is not None:
@@ -100,5 +100,5 @@ class BertForMaskedLM(PretrainedBert):
             loss = head.loss(states[-1].index_select(0, slots), labels[slots], "mean")
         if labels is None or not self.training:
             logits = packing.unpack(head(states[-1]))
-        output = HeadOutput(loss, logits, tuple(map(packing.unpack, states)) if output_hidden_states else None)
+        output = HeadOutput.of(loss, logits, tuple(map(packing.unpack, states)) if output_hidden_states else None)
         return output.to_tuple() if return_dict is False else output

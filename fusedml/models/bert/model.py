@@ -65,11 +65,11 @@ class BertModel(PretrainedBert):
         output_attentions: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
-        refuse_attentions(output_attentions)
+        output_hidden_states = self._wants_hidden_states(output_hidden_states, output_attentions)
         batch, packing = self.pack(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
-        states = tuple(map(packing.unpack, self.encode(batch, bool(output_hidden_states))))
+        states = tuple(map(packing.unpack, self.encode(batch, output_hidden_states)))
         pooled = None if self.pooler is None else self.pooler(states[-1])
-        output = EncoderOutput(states[-1], pooled, states if output_hidden_states else None)
+        output = EncoderOutput.of(states[-1], pooled, states if output_hidden_states else None)
         return output.to_tuple() if return_dict is False else output
 
     def pack(
@@ -121,8 +121,3 @@ def _per_token(name: str, tensor: Tensor, words: Tensor) -> Tensor:
     if tensor.shape not in ((batch, length), (1, length), (length,)):
         raise ValueError(f"{name} must have shape [{batch}, {length}], not {list(tensor.shape)}")
     return tensor.expand(batch, length)
-
-
-def refuse_attentions(output_attentions: bool | None) -> None:
-    if output_attentions:
-        raise ValueError("output_attentions: flash attention never holds the weights; load the folder in transformers")

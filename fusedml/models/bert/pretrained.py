@@ -28,11 +28,14 @@ class PretrainedBert(nn.Module):
         return next(self.parameters()).dtype
 
     @classmethod
-    def from_pretrained(cls, source: folder.Source, *, dtype: torch.dtype | None = None, **changes: Any) -> Self:
+    def from_pretrained(cls, source: folder.Source, *, dtype: torch.dtype | str | None = None, **changes: Any) -> Self:
         """Loads a folder or a hub model, in eval mode and by default in the dtype that it was saved in.
 
         `changes` overrule fields of its config. Other heads' weights are passed over; a missing one is an error.
         """
+        kind: Any = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+        if not (kind is None or (isinstance(kind, torch.dtype) and kind.is_floating_point)):
+            raise ValueError(f"dtype must be a floating-point dtype or its name, not {dtype!r}")
         config = dataclasses.replace(BertConfig.from_pretrained(source), **changes)
         weights = {_plain_key(key): tensor for key, tensor in folder.read_weights(source).items()}
         with torch.device("meta"):
@@ -45,9 +48,9 @@ class PretrainedBert(nn.Module):
         for param, names in aliases.items():
             stored = [weights[key] for key in map(_plain_key, names) if key in weights]
             _check_stored(stored, names, param.shape, source)
-            dtype = dtype or stored[0].dtype
+            kind = kind or stored[0].dtype
             # One Parameter under all its names keeps tied weights tied. The copy frees it from the mapped file.
-            state |= dict.fromkeys(names, nn.Parameter(stored[0].to(dtype, copy=True)))
+            state |= dict.fromkeys(names, nn.Parameter(stored[0].to(kind, copy=True)))
         model.load_state_dict(state, assign=True)
         return model.eval()
 
@@ -56,12 +59,29 @@ class PretrainedBert(nn.Module):
         config = self.config.to_dict()
         config.pop("torch_dtype", None)
         config |= {"architectures": [type(self).__name__], "dtype": str(self.dtype).removeprefix("torch.")}
+        weights = self.state_dict()
+        with torch.device("meta"):
+            expected = self._to_hold(
+                self.config, {_plain_key(key): value for key, value in weights.items()}
+            ).state_dict()
+        if missing := [
+            key for key, value in expected.items() if key not in weights or weights[key].shape != value.shape
+        ]:
+            raise ValueError(
+                f"{missing[0]} is missing or resized, so the folder would not load: merge adapters and pruning first"
+            )
         # A tied weight is stored once, under the first of its names.
-        folder.write_model(Path(path), config, dict(self.named_parameters()))
+        distinct = {(tensor.data_ptr(), tensor.shape): key for key, tensor in reversed(weights.items())}
+        folder.write_model(Path(path), config, {key: weights[key] for key in distinct.values()})
 
     @classmethod
     def _to_hold(cls, config: BertConfig, weights: dict[str, Tensor]) -> Self:
         return cls(config)
+
+    def _wants_hidden_states(self, output_hidden_states: bool | None, output_attentions: bool | None) -> bool:
+        if output_attentions:
+            raise ValueError("output_attentions: flash attention never holds the weights; use transformers' model")
+        return self.config.output_hidden_states if output_hidden_states is None else bool(output_hidden_states)
 
     def _initialize(self, part: nn.Module) -> None:
         for module in part.modules():
