@@ -17,6 +17,9 @@ Backend = Literal["triton", "reference"]
 
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
+# Up to here, which covers BERT-large at batch 1, inference waits on the host and not on the GPU. A layer's kernels
+# took the host 200 µs to launch, against 100 µs for torch's operations (an AMD EPYC, with the driver stubbed out).
+_HOST_BOUND_ELEMENTS = 2**19
 
 # A plain global, because a ContextVar breaks torch.compile(fullgraph=True) on torch 2.11.
 _forced: Backend | None = None
@@ -44,9 +47,20 @@ def use_backend(name: Backend) -> Iterator[None]:
         _forced = previous
 
 
-def prefers_reference(tensor: torch.Tensor) -> bool:
-    """Whether the reference runs for this tensor whatever the operation."""
-    return _forced == "reference" or (_forced is None and not (tensor.is_cuda and _HAS_TRITON))
+def prefers_torch(tensor: torch.Tensor) -> bool:
+    """Whether a module does best to call torch's own operations on this input, with no kernel in mind."""
+    if _has_no_kernels(tensor):
+        return True
+    if _forced is not None or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return tensor.numel() <= _HOST_BOUND_ELEMENTS and not torch.cuda.is_current_stream_capturing()
+
+
+def is_transformed() -> bool:
+    """Under torch.func or forward-mode differentiation, for which the kernels have no rules."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def choose(operation: str, tensor: torch.Tensor, obstacle: str | None = None) -> ModuleType:
@@ -54,7 +68,7 @@ def choose(operation: str, tensor: torch.Tensor, obstacle: str | None = None) ->
 
     `obstacle` is the caller's own reason, if it has one, why no kernel takes this input.
     """
-    if prefers_reference(tensor):
+    if _has_no_kernels(tensor):
         return reference
     obstacle = obstacle or _obstacle(tensor)
     if obstacle is None:
@@ -85,9 +99,15 @@ def reason_for_reference(tensor: torch.Tensor) -> str | None:
     return obstacle and f"there is no kernel for {obstacle}"
 
 
+def _has_no_kernels(tensor: torch.Tensor) -> bool:
+    return _forced == "reference" or (_forced is None and not (tensor.is_cuda and _HAS_TRITON))
+
+
 def _obstacle(tensor: torch.Tensor) -> str | None:
     if not _HAS_TRITON:
         return "a process in which Triton is not installed"
+    if is_transformed():
+        return "torch.func transforms and forward-mode differentiation"
     if tensor.dtype not in _KERNEL_DTYPES:
         return str(tensor.dtype)
     if tensor.is_cuda:

@@ -1,4 +1,5 @@
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -43,6 +44,32 @@ def test_a_cuda_input_with_no_kernel_warns_once(monkeypatch):
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert [backend.choose("bias_gelu", Float64OnCuda()) for _ in range(2)] == [reference] * 2
     assert ["torch.float64" in str(warning.message) for warning in caught] == [True]
+
+
+def test_modules_leave_only_small_eager_inference_to_torch(monkeypatch):
+    def on_cuda(elements):
+        return SimpleNamespace(is_cuda=True, numel=lambda: elements)
+
+    capturing = False
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+    small, large = on_cuda(512 * 1024), on_cuda(513 * 1024)
+    assert not backend.prefers_torch(small)
+    with torch.no_grad():
+        assert (backend.prefers_torch(small), backend.prefers_torch(large)) == (True, False)
+        with fusedml.use_backend("triton"):
+            assert not backend.prefers_torch(small)
+        capturing = True
+        assert not backend.prefers_torch(small)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_cuda_tensors_run_the_kernels_by_default():
+    layer = fusedml.modules.TransformerEncoderLayer(256, 4, device=DEVICE).eval()
+    for tokens, kernels in ((4, 0), (4096, 4)):
+        with recorded_launches() as launched:
+            layer(torch.randn(tokens, 256, device=DEVICE))
+        assert len(launched) == kernels
 
 
 def test_the_stock_interpreter_runs_float32_and_is_not_trusted_with_bfloat16():

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fusedml import backend
+
 
 # Code written for torch's own functions catches RuntimeError for the same mistakes.
 class ArgumentValueError(ValueError, RuntimeError):
@@ -58,7 +60,7 @@ def check_probability(name: str, value: float) -> None:
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not torch.compiler.is_compiling()
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not backend.is_transformed()
 
 
 def _check_place(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device) -> None:

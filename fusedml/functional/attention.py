@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedml import backend
@@ -37,9 +39,14 @@ def scaled_dot_product_attention(
     """As `torch.nn.functional.scaled_dot_product_attention`.
 
     A query whose keys are all False or -inf gives zeros. `attn_mask` and `is_causal` may be given together.
+    Nested tensors are left to torch.
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_floating(name, tensor, least_dims=2)
+    if query.is_nested:
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
     query, key, value = for_product(query), for_product(key), for_product(value)
     check_operand("key", key, (*key.shape[:-1], query.shape[-1]), query.device, query.dtype)
     check_operand("value", value, (*value.shape[:-2], key.shape[-2], value.shape[-1]), query.device, query.dtype)
@@ -125,10 +132,12 @@ def _as_four_dims(tensor: Tensor, leading: Sequence[int]) -> Tensor:
     return tensor.reshape(math.prod(leading[:-1]), math.prod(leading[-1:]), *tensor.shape[-2:])
 
 
-def _checked_mask(mask: Tensor | None, scores_shape: tuple[int, ...], query: Tensor) -> Tensor | None:
+def _checked_mask(mask: Any, scores_shape: tuple[int, ...], query: Tensor) -> Tensor | None:
     """The mask with as many dimensions as the scores."""
     if mask is None:
         return None
+    if hasattr(mask, "_materialize"):  # a torch.nn.attention.bias.CausalBias, whose storage is a placeholder
+        mask = mask._materialize(query.device)
     if mask.is_floating_point() and mask.dtype not in (query.dtype, torch.float32):
         mask = for_product(mask)
     if mask.dtype not in (torch.bool, torch.float32, query.dtype):

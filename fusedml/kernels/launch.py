@@ -56,7 +56,7 @@ def refuse_double_backward() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "fusedml's kernels have no double backward (create_graph=True); "
-            'run the forward pass under fusedml.use_backend("reference")'
+            'run the forward pass under fusedml.use_backend("reference"), and attention under sdpa_kernel(MATH)'
         )
 
 

@@ -67,7 +67,7 @@ def project(linear: Any, x: Tensor) -> Unbiased:
 
 def project_with(weight: Tensor, bias: Tensor | None, x: Tensor) -> Unbiased:
     # The product adds a bias for nothing. Only a kernel, which also takes its gradient, gains by waiting.
-    if backend.prefers_reference(x) or not torch.is_grad_enabled():
+    if backend.prefers_torch(x) or not torch.is_grad_enabled():
         return Unbiased(functional.linear(x, weight, bias), None)
     return Unbiased(functional.linear(x, weight), bias)
 
@@ -100,6 +100,9 @@ def self_attention(
 def attend_to_itself(
     qkv: Tensor, head_size: int, where: Sequences | Tensor | None, dropout_p: float, causal: bool
 ) -> Tensor:
+    if where is None and dropout_p == 0 and backend.prefers_torch(qkv):
+        q, k, v = qkv.chunk(3, -1)
+        return attend(q, k, v, head_size, None, 0.0, causal)
     qkv = qkv.unflatten(-1, (3, -1, head_size))
     if not isinstance(where, Sequences):
         return functional.qkv_attention(qkv, where, dropout_p, causal).flatten(-2)
@@ -126,6 +129,9 @@ def attend(
 ) -> Tensor:
     """On and to [batch, length, width]."""
     qkv = [each.view(*each.shape[:2], each.shape[2] // head_size, head_size) for each in (q, k, v)]
+    if mask is None and dropout_p == 0 and backend.prefers_torch(q):
+        q, k, v = (each.transpose(1, 2) for each in qkv)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2).flatten(2)
     return functional.qkv_attention(qkv, mask, dropout_p, causal).flatten(2)
 
 
@@ -153,8 +159,8 @@ def activation_kind(activation: Any) -> str | None:
 
 def _worth_joining(x: Tensor, projections: Sequence[Any]) -> bool:
     """Whether one product with the three weights joined is possible, and saves more than joining them costs."""
-    # The kernels gain by the launches saved, whatever the size. A CPU must not copy more than it would have read.
-    if backend.prefers_reference(x) and x.numel() < 3 * x.shape[-1] ** 2:
+    # Joining must not copy more than it saves reading, unless it also saves launches in backward.
+    if backend.prefers_torch(x) and x.numel() < 3 * x.shape[-1] ** 2:
         return False
     if not all(map(is_plain_linear, projections)) or len({linear.bias is None for linear in projections}) > 1:
         return False
@@ -181,7 +187,7 @@ def _worth_fusing(x: Tensor, dropout: Any) -> bool:
     """Without kernels, the functional form gains only by its faster dropout, and its checks take host time."""
     if dropout is not None and not is_plain(dropout, nn.Dropout):
         return False
-    return not backend.prefers_reference(x) or rate_of(dropout) > 0
+    return not backend.prefers_torch(x) or rate_of(dropout) > 0
 
 
 def _dropped(x: Tensor, dropout: Any) -> Tensor:

@@ -23,7 +23,7 @@ def is_observed(module: nn.Module) -> bool:
     for hooks in (module._forward_hooks, module._forward_pre_hooks):
         if hooks and not all(map(_is_passive, hooks.values())):
             return True
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+    return bool(torch_module._has_any_global_hook())
 
 
 def is_plain(module: Any, *kinds: type) -> bool:

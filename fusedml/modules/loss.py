@@ -9,7 +9,7 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
     """`torch.nn.CrossEntropyLoss` on the fused kernel, which makes no copy of the logits."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if backend.prefers_reference(input):
+        if backend.prefers_torch(input):
             return super().forward(input, target)
         return functional.cross_entropy(
             input,

@@ -11,7 +11,7 @@ class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm` on the fused kernel."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if backend.prefers_reference(input) or input.is_nested:
+        if input.is_nested or backend.prefers_torch(input):
             return super().forward(input)
         return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 

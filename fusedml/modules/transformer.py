@@ -31,7 +31,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     ) -> Tensor:
         attention: Any = self.self_attn
         masks = src_key_padding_mask, src_mask, is_causal
-        if not (_keeps_blocks(self, nn.TransformerEncoderLayer) and _takes(attention, src, src, masks)):
+        if not (keeps_blocks(self, nn.TransformerEncoderLayer) and _takes(attention, src, src, masks)):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
 
         def run(x: Tensor, attend: Any) -> Tensor:
@@ -67,7 +67,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         own_masks = tgt_key_padding_mask, tgt_mask, tgt_is_causal
         cross_masks = memory_key_padding_mask, memory_mask, memory_is_causal
         if not (
-            _keeps_blocks(self, nn.TransformerDecoderLayer)
+            keeps_blocks(self, nn.TransformerDecoderLayer)
             and not tgt.is_nested
             and _takes(own, tgt, tgt, own_masks)
             and _takes(cross, tgt, memory, cross_masks)
@@ -97,7 +97,7 @@ def _adopt_children(layer: nn.Module) -> None:
             swap_class(child, ours[type(child)])
 
 
-def _keeps_blocks(layer: nn.Module, stock: type) -> bool:
+def keeps_blocks(layer: nn.Module, stock: type) -> bool:
     """People change a layer by overriding these, which the fused forward would not call."""
     return not any(
         name in layer.__dict__ or getattr(type(layer), name, None) is not getattr(stock, name, None)

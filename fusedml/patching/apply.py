@@ -68,7 +68,9 @@ def patch(model: Model, *, unpad: bool = False, loss_only: bool = False) -> Mode
             swap_class(module, kind)
             setattr(module, _SWAPPED, True)
     for text in encoders:
-        _tell_what_is_read(text, unpad, loss_only)
+        _hook_task(text, unpad, loss_only)
+        if unpad:
+            text.encoder.standing_demand = _standing_demand([each for each in encoders if each.encoder is text.encoder])
     return model
 
 
@@ -100,7 +102,7 @@ def replacement_for(module: nn.Module) -> type[nn.Module] | None:
 
 
 def text_encoders(model: nn.Module) -> Iterator[TextEncoder]:
-    named = dict(model.named_modules())
+    named = dict(model.named_modules(remove_duplicate=False))  # heads may share an encoder
     for path, module in named.items():
         if not hasattr(module, "layer") or not _is_text_encoder(module) or not path:
             continue
@@ -121,12 +123,11 @@ def _is_text_encoder(module: nn.Module) -> bool:
 
 def _check_options(model: nn.Module, encoders: list[TextEncoder], unpad: bool, loss_only: bool) -> None:
     if loss_only and not any(text.hooks_task and text.head and text.head.reads is Reads.MASKED_LM for text in encoders):
-        raise ValueError(
-            f"loss_only=True needs one of transformers' masked-LM models, and {type(model).__name__} is not"
-        )
+        raise ValueError(f"loss_only=True needs one of transformers' own masked-LM classes, not {type(model).__name__}")
     if not unpad:
         return
-    if not encoders:
+    # An image model has no padding, so there the promise holds as it is.
+    if not any(type(module).__module__ in FAMILIES for module in model.modules()):
         raise ValueError(
             f"unpad=True needs one of transformers' BERT-like encoders, and {type(model).__name__} has none"
         )
@@ -137,15 +138,24 @@ def _check_options(model: nn.Module, encoders: list[TextEncoder], unpad: bool, l
             raise ValueError(
                 f"unpad=True would change the results of {type(text.task).__name__}, which reads {Reads.TOGETHER.value}"
             )
+        if text.head is not None and text.head.reads is not Reads.FIRST and not text.hooks_task:
+            raise ValueError(
+                f"unpad=True cannot check the labels of {type(text.task).__name__}, which is a subclass; "
+                "if its loss leaves out padding, patch its base model"
+            )
 
 
-def _tell_what_is_read(text: TextEncoder, unpad: bool, loss_only: bool) -> None:
-    reads = None if text.head is None else text.head.reads
-    # Where labels matter, only the hook can check them, so a call that bypasses it computes every position.
-    if unpad and reads in (None, Reads.FIRST):
-        pools = reads is Reads.FIRST or getattr(text.base, "pooler", None) is not None
-        text.encoder.standing_demand = Demand(first=pools, zeros=True)
-    loss_only = loss_only and reads is Reads.MASKED_LM
-    needs_hook = unpad or loss_only or reads is Reads.FIRST
-    if needs_hook and text.hooks_task and text.task is not None and text.head is not None:
+def _hook_task(text: TextEncoder, unpad: bool, loss_only: bool) -> None:
+    if text.task is None or text.head is None or not text.hooks_task:
+        return
+    loss_only = loss_only and text.head.reads is Reads.MASKED_LM
+    if unpad or loss_only or text.head.reads is Reads.FIRST:
         heads.attach(text.task, text.head, text.encoder_name, unpad, loss_only)
+
+
+def _standing_demand(users: list[TextEncoder]) -> Demand | None:
+    """What unpad=True means for a call that passes no hook. Labels cannot be checked then, so those heads get none."""
+    reads = {text.head.reads for text in users if text.head is not None}
+    if reads - {Reads.FIRST}:
+        return None
+    return Demand(first=bool(reads) or getattr(users[0].base, "pooler", None) is not None, zeros=True)

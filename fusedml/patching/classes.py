@@ -18,15 +18,15 @@ from fusedml.patching.layer import LAYOUT_KEYWORD, Layout
 def _layer_class(family: Family, stock: Any) -> type[nn.Module]:
     class FusedLayer(stock):
         def forward(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-            layout = kwargs.pop(LAYOUT_KEYWORD, None) or Layout(attention_mask)
+            layout = kwargs.pop(LAYOUT_KEYWORD, None) or Layout()
             parts = layer.parts_of(self, family)
             memory = args[0] if args else kwargs.get("encoder_hidden_states")
             memory = memory if getattr(self, "is_decoder", False) else None
             # Further positional arguments differ between versions, and stock code names a missing cross-attention.
             unusual = len(args) > 1 or (memory is not None and not self.add_cross_attention)
-            if unusual or layer.stock_path_reason(parts, family, kwargs):
+            if unusual or layer.stock_path_reason(parts, family, attention_mask, kwargs):
                 return layer.zero_padding(super().forward(hidden_states, attention_mask, *args, **kwargs), layout)
-            return layer.forward(parts, family, hidden_states, layout, memory, kwargs)
+            return layer.forward(parts, family, hidden_states, attention_mask, layout, memory, kwargs)
 
     return FusedLayer
 
@@ -38,7 +38,9 @@ def _encoder_class(family: Family, stock: Any) -> type[nn.Module]:
 
         def forward(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
             demand = kwargs.pop(padding.DEMAND_KEYWORD, self.standing_demand)
-            layout, packing = padding.plan(self.layer, family, hidden_states, attention_mask, demand, kwargs)
+            attention_mask, layout, packing = padding.plan(
+                self.layer, family, hidden_states, attention_mask, demand, kwargs
+            )
             hidden_states = (
                 layer.zero_padding(hidden_states, layout) if packing is None else packing.pack(hidden_states)
             )

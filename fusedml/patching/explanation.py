@@ -10,6 +10,7 @@ from torch import nn
 from fusedml import backend, modules
 from fusedml.modules import blocks
 from fusedml.modules.hooks import is_plain, is_plain_linear
+from fusedml.modules.transformer import keeps_blocks
 from fusedml.patching import heads, layer, padding
 from fusedml.patching.apply import DROP_INS, TextEncoder, replacement_for, text_encoders
 from fusedml.patching.families import FAMILIES
@@ -44,6 +45,8 @@ def explain(model: nn.Module) -> str:
         lines += ["Padding:", *notes]
     if any(_family_of(module) for module in model.modules()):
         lines.append("transformers' own layer runs in calls that request attentions or use a decoder's cache.")
+    if findings[_FUSED] and any(param.is_cuda for param in model.parameters()):
+        lines.append("Small inputs in inference run torch's operations, which take the host less time to launch.")
     return Explanation("\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines))
 
 
@@ -67,19 +70,24 @@ def _walk(module: Any, path: str) -> Iterator[tuple[str, str, nn.Module, str]]:
         yield _LEFT, path, module, "its forward has been replaced on the instance"
     elif (family := _family_of(module)) is not None:
         parts = layer.parts_of(module, family)
-        if reason := layer.stock_path_reason(parts, family, {}):
+        if reason := layer.stock_path_reason(parts, family, None, {}):
             yield _LEFT, path, module, f"runs transformers' own code, because {reason}"
         else:
             names = [name for name in family.leaves if parts[name] is not None]
             called = [name for name in names if _is_called(parts[name], name == family.feed_forward.activation)]
             yield _FUSED, path, module, _whole_layer(called)
         return
-    elif kind in _TORCH_LAYERS and _has_plain_attention(module):
+    elif kind in _TORCH_LAYERS and _has_plain_attention(module) and keeps_blocks(module, kind.__mro__[1]):
         called = [name for name, child in module.named_children() if name != "activation" and _is_called(child, False)]
         yield _FUSED, path, module, _whole_layer(called + ["activation"] * _is_called(module.activation, True))
         return
     elif kind in _TORCH_LAYERS:
-        yield _LEFT, path, module, "runs torch's own code on its children, because its attention is hooked or replaced"
+        yield (
+            _LEFT,
+            path,
+            module,
+            "runs torch's own code on its children, as its attention or a block is hooked or replaced",
+        )
     elif kind is modules.MultiheadAttention:
         yield _FUSED, path, module, "flash attention, in calls with need_weights=False"
         return
@@ -138,7 +146,7 @@ def _padding_of(text: TextEncoder) -> str:
         return "computed, because it may be read; unpad=True skips it"
     if settings.unpad:
         return f"skipped, and returned as zeros, except in {bypass}"
-    if reason := heads.obstacle(text.task, settings) or padding.obstacle(encoder.layer, encoder.family, {}):
+    if reason := heads.obstacle(text.task, settings) or padding.obstacle(encoder.layer, encoder.family, None, {}):
         return f"computed, because {reason}"
     when = (
         "while training with labels, and the head runs on those alone" if settings.loss_only else "as nothing reads it"

@@ -14,7 +14,7 @@ from fusedml.modules.hooks import is_observed, remove_hook
 from fusedml.patching.families import FAMILIES
 from fusedml.patching.family import Head, Reads
 from fusedml.patching.layer import is_requested
-from fusedml.patching.padding import DEMAND_KEYWORD, Demand
+from fusedml.patching.padding import DEMAND_KEYWORD, Demand, visible_in
 
 _IGNORED = -100
 _LOGITS = ("logits", "prediction_logits")
@@ -45,6 +45,7 @@ def settings_of(model: nn.Module) -> HeadSettings | None:
 
 
 def attach(model: nn.Module, head: Head, encoder: str, unpad: bool, loss_only: bool) -> None:
+    detach(model)
     names = tuple(inspect.signature(type(model).forward).parameters)[1:]
     setattr(model, _SETTINGS, HeadSettings(head, encoder, names, unpad, loss_only))
     model.register_forward_pre_hook(_state_demand, with_kwargs=True)
@@ -61,8 +62,10 @@ def detach(model: nn.Module) -> None:
 def obstacle(model: Any, settings: HeadSettings) -> str | None:
     """Why something between the encoder and the result might read any position, if something might."""
     base, picker = model.base_model, settings.head.picker
-    encoder = getattr(base, settings.encoder, None)
-    if encoder is None or not hasattr(encoder, "standing_demand") or "forward" in encoder.__dict__:
+    if "forward" in model.__dict__ or type(base).__module__ != type(model).__module__:
+        return "its forward or its base model has been replaced"
+    encoder = getattr(base, settings.encoder)
+    if not hasattr(encoder, "standing_demand"):
         return "its encoder is not the fused one"
     if is_observed(base) or is_observed(encoder):
         return "its base model or encoder has a hook, which should see every position"
@@ -73,27 +76,44 @@ def obstacle(model: Any, settings: HeadSettings) -> str | None:
     return None
 
 
+def _by_name(settings: HeadSettings, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(settings.argument_names, args, strict=False)), **kwargs}
+
+
 def _state_demand(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
     settings = model._fusedml_head
     reads, blocked = settings.head.reads, obstacle(model, settings) is not None
-    if blocked and not settings.unpad:
+    if (blocked and not settings.unpad) or "forward" in model.__dict__:
         return None
     if reads is Reads.FIRST:
         return args, {**kwargs, DEMAND_KEYWORD: Demand(first=True, zeros=settings.unpad)}
-    if len(args) > len(settings.argument_names) or kwargs.keys() & set(settings.argument_names[: len(args)]):
-        return None  # for forward to refuse
 
-    kwargs = {**dict(zip(settings.argument_names, args, strict=False)), **kwargs}
-    labels = kwargs.get("labels")
+    given = _by_name(settings, args, kwargs)
+    labels: Any = given.get("labels")
     labelled = None if labels is None or reads is Reads.EACH_UNMASKED else labels != _IGNORED
     demand = Demand(settings.head.picker is not None, labelled, settings.unpad)
-    inspected = any(is_requested(name, model.config, kwargs) for name in ("output_hidden_states", "output_attentions"))
-    if settings.loss_only and model.training and labels is not None and labels.ndim == 2 and not (blocked or inspected):
-        rows, kwargs["labels"] = _labelled_rows(labels)
-        demand = demand._replace(rows=rows)
-    if demand.rows is None and not settings.unpad:
+    if settings.loss_only and not blocked and _needs_only_the_loss(model, settings, given):
+        rows, labels = _labelled_rows(labels)
+        demand, place = demand._replace(rows=rows), settings.argument_names.index("labels")
+        if place < len(args):
+            args = (*args[:place], labels, *args[place + 1 :])
+        else:
+            kwargs = {**kwargs, "labels": labels}
+    elif not settings.unpad:
         return None
-    return (), {**kwargs, DEMAND_KEYWORD: demand}
+    return args, {**kwargs, DEMAND_KEYWORD: demand}
+
+
+def _needs_only_the_loss(model: Any, settings: HeadSettings, given: dict[str, Any]) -> bool:
+    words: Any = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    # BertForPreTraining gives a loss only if it has both kinds of label.
+    labels = [given.get(name) for name in ("labels", "next_sentence_label") if name in settings.argument_names]
+    return (
+        model.training
+        and all(each is not None for each in (words, *labels))
+        and given["labels"].shape == words.shape[:2]
+        and not any(is_requested(name, model.config, given) for name in ("output_hidden_states", "output_attentions"))
+    )
 
 
 def _labelled_rows(labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,8 +133,8 @@ def _labelled_rows(labels: Tensor) -> tuple[Tensor, Tensor]:
 def _amend_logits(model: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
     """Drops logits that cover only the labelled positions, and zeroes those of skipped padding."""
     demand = kwargs.get(DEMAND_KEYWORD)
-    mask: Any = kwargs.get("attention_mask")
-    if demand is None or (demand.rows is None and (mask is None or mask.ndim != 2)):
+    mask: Any = _by_name(model._fusedml_head, args, kwargs).get("attention_mask")
+    if demand is None or (demand.rows is None and mask is None):
         return None
     if isinstance(output, tuple):
         keys: Any = range(len(output))
@@ -126,6 +146,6 @@ def _amend_logits(model: Any, args: tuple, kwargs: dict[str, Any], output: Any) 
     if demand.rows is not None:
         del values[key]
     else:
-        logits = values[key]
-        values[key] = logits.masked_fill((mask == 0).view(*mask.shape, *[1] * (logits.ndim - 2)), 0)
+        logits, real = values[key], mask != 0 if mask.ndim == 2 else visible_in(mask[:, 0, 0])
+        values[key] = logits.masked_fill(~real.view(*real.shape, *[1] * (logits.ndim - 2)), 0)
     return tuple(values.values()) if isinstance(output, tuple) else type(output)(**values)

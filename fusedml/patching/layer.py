@@ -19,7 +19,7 @@ LAYOUT_KEYWORD = "fusedml_layout"
 class Layout(NamedTuple):
     """What a fused encoder tells its layers about one call."""
 
-    where: Sequences | Tensor | None  # the sequences if the hidden states come packed, or else the mask to use
+    sequences: Sequences | None = None  # if the hidden states come packed
     padding: Tensor | None = None  # [batch, length, 1]: positions to return as zeros
     packing: Packing | None = None  # for each layer to pack by, if the hidden states between layers cannot be
 
@@ -37,7 +37,7 @@ def is_requested(option: str, config: Any, kwargs: dict[str, Any]) -> bool:
     return bool(kwargs.get(option, getattr(config, option)))
 
 
-def stock_path_reason(parts: Parts, family: Family, kwargs: dict[str, Any]) -> str | None:
+def stock_path_reason(parts: Parts, family: Family, mask: Any, kwargs: dict[str, Any]) -> str | None:
     """Why this call of a layer has to run transformers' own code, if it has to."""
     for path in family.containers:
         container = parts[path]
@@ -45,9 +45,14 @@ def stock_path_reason(parts: Parts, family: Family, kwargs: dict[str, Any]) -> s
             return f"its {path} has been replaced by a {type(container).__name__}"
         if container is not None and is_observed(container):
             return f"its {path} has a hook, which fusing would bypass"
-    config = parts[family.attention.core].config
-    if config._attn_implementation not in ("sdpa", "eager"):
-        return f"the model is set to {config._attn_implementation} attention"
+    core = parts[family.attention.core]
+    if "feed_forward_chunk" in parts[""].__dict__ or core.scaling != getattr(core, family.attention.head_size) ** -0.5:
+        return "its feed_forward_chunk or its attention's scaling has been changed"
+    config = core.config
+    if (implementation := config._attn_implementation) not in ("sdpa", "eager"):
+        return f"the model is set to {implementation} attention"
+    if implementation == "eager" and mask is not None and not mask.is_floating_point():
+        return "eager attention adds even a boolean mask to its scores"
     if is_requested("output_attentions", config, kwargs):
         return "attentions are requested"
     if kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None:
@@ -74,12 +79,18 @@ def _treats_tokens_alone(module: nn.Module) -> bool:
 
 
 def forward(
-    parts: Parts, family: Family, hidden: Tensor, layout: Layout, memory: Tensor | None, kwargs: dict[str, Any]
+    parts: Parts,
+    family: Family,
+    hidden: Tensor,
+    mask: Tensor | None,
+    layout: Layout,
+    memory: Tensor | None,
+    kwargs: dict[str, Any],
 ) -> Tensor:
     if layout.packing is not None and packing_obstacle(parts, family) is None:
         packed = _run(parts, family, layout.packing.pack(hidden), layout.packing.sequences, memory, kwargs)
         return layout.packing.unpack(packed)
-    return zero_padding(_run(parts, family, hidden, layout.where, memory, kwargs), layout)
+    return zero_padding(_run(parts, family, hidden, layout.sequences or mask, memory, kwargs), layout)
 
 
 def zero_padding(hidden: Tensor, layout: Layout) -> Tensor:

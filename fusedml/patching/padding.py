@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedml import backend
 from fusedml.modules.hooks import is_observed
 from fusedml.modules.packing import Packing
 from fusedml.patching import layer
@@ -30,50 +31,68 @@ class Demand(NamedTuple):
 
 def plan(
     layers: nn.ModuleList, family: Family, hidden: Tensor, mask: Any, demand: Demand | None, kwargs: dict[str, Any]
-) -> tuple[Layout, Packing | None]:
-    """Returns the layers' layout, and the packing to apply around them all if there is one."""
-    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.requires_grad:
-        return Layout(mask), None
-    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return _without_reading(mask, hidden, demand), None
+) -> tuple[Any, Layout, Packing | None]:
+    """Returns the layers' mask and layout, and the packing to apply around them all if there is one."""
+    if not isinstance(mask, Tensor) or mask.ndim != 4:
+        return mask, Layout(), None
+    if not _can_be_read(mask):
+        return mask, _without_reading(mask, hidden, demand), None
     real = _real_tokens(mask, hidden)
     if real is None:
-        return Layout(mask), None
+        if demand is not None and demand.zeros:
+            raise ValueError("unpad=True needs an attention_mask that hides padding and does nothing else")
+        return mask, Layout(), None
 
-    # An additive mask that hides every key is a bias and not padding, so then it has to be used as given.
-    as_given = mask.is_floating_point() and not bool(real.any(1).all())
-    by_key = mask if as_given else _visible(mask[:, :, :1])
+    # The same values, with strides that tell the kernel that it may skip tiles of padding.
+    by_key = mask[:, :, :1].expand_as(mask)
     if demand is None:
-        return Layout(by_key), None
+        return by_key, Layout(), None
     wanted = _wanted(demand, real)
     if demand.zeros and bool((wanted & ~real).any()):
         first_is_padding = demand.first and not bool(real[:, 0].all())
         raise ValueError(_REFUSAL.format("its first token is padding" if first_is_padding else "padding has labels"))
 
-    if (demand.zeros or not as_given) and obstacle(layers, family, kwargs) is None:
+    # An additive mask that hides every key of a sequence is a bias, which packing would not reproduce.
+    exact = demand.zeros or not mask.is_floating_point() or bool(real.any(1).all())
+    if exact and obstacle(layers, family, mask, kwargs) is None:
         packing = Packing.from_mask(real, wanted, hidden.device)
-        return Layout(packing.sequences), packing
+        return by_key, Layout(packing.sequences), packing
     if not demand.zeros:
-        return Layout(by_key), None
-    return Layout(by_key, ~real.to(hidden.device)[..., None], Packing.from_mask(real, None, hidden.device)), None
+        return by_key, Layout(), None
+    in_each_layer = None if _interposed(layers, family) else Packing.from_mask(real, None, hidden.device)
+    return by_key, Layout(None, ~real.to(hidden.device)[..., None], in_each_layer), None
 
 
-def obstacle(layers: nn.ModuleList, family: Family, kwargs: dict[str, Any]) -> str | None:
+def obstacle(layers: nn.ModuleList, family: Family, mask: Tensor | None, kwargs: dict[str, Any]) -> str | None:
     """Why hidden states cannot stay packed from the first layer to the last, if they cannot."""
+    if reason := _interposed(layers, family):
+        return reason
     for index, each in enumerate(layers):
-        if getattr(type(each), "family", None) is not family:
-            return f"layer {index} is a {type(each).__name__} that is not fused"
-        if is_observed(each):
-            return f"layer {index} has a hook, which should see whole batches"
         parts = layer.parts_of(each, family)
-        if reason := layer.stock_path_reason(parts, family, kwargs) or layer.packing_obstacle(parts, family):
+        if reason := layer.stock_path_reason(parts, family, mask, kwargs) or layer.packing_obstacle(parts, family):
             return f"in layer {index}, {reason}"
         if index == 0 and layer.is_requested("output_hidden_states", parts[family.attention.core].config, kwargs):
             return "hidden states are requested"
     return None
 
 
-def _visible(mask: Tensor) -> Tensor:
+def _interposed(layers: nn.ModuleList, family: Family) -> str | None:
+    """What stands between the encoder and a layer, and so may read or change its input and mask."""
+    for index, each in enumerate(layers):
+        if getattr(type(each), "family", None) is not family:
+            return f"layer {index} is a {type(each).__name__} that is not fused"
+        if is_observed(each):
+            return f"layer {index} has a hook, which should see whole batches"
+    return None
+
+
+def _can_be_read(mask: Tensor) -> bool:
+    if torch.compiler.is_compiling() or mask.is_meta or mask.requires_grad or backend.is_transformed():
+        return False
+    return not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def visible_in(mask: Tensor) -> Tensor:
     return mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask
 
 
@@ -82,7 +101,7 @@ def _real_tokens(mask: Tensor, hidden: Tensor) -> Tensor | None:
     batch, length, _ = hidden.shape
     if (mask.shape[0], mask.shape[1], mask.shape[3]) != (batch, 1, length) or mask.numel() == 0:
         return None
-    real = _visible(mask[:, :, :1])
+    real = visible_in(mask[:, :, :1])
     expected = mask[:, :, :1].masked_fill(real, 0) if mask.is_floating_point() else real
     flags = torch.cat([real.flatten(), (mask == expected).all()[None]]).cpu()
     return flags[:-1].view(batch, length) if flags[-1] and real.dtype == torch.bool else None
@@ -96,7 +115,7 @@ def _wanted(demand: Demand, real: Tensor) -> Tensor:
 def _without_reading(mask: Tensor, hidden: Tensor, demand: Demand | None) -> Layout:
     """Shapes cannot depend on the mask while compiling or capturing, so padding is computed and then zeroed."""
     if demand is None or not demand.zeros:
-        return Layout(mask)
-    real = _visible(mask).any(2).any(1).expand(hidden.shape[:2])
+        return Layout()
+    real = visible_in(mask).any(2).any(1).expand(hidden.shape[:2])
     torch._assert_async((real | ~_wanted(demand, real)).all(), _REFUSAL.format("padding is pooled or has labels"))
-    return Layout(mask, ~real[..., None])
+    return Layout(None, ~real[..., None])

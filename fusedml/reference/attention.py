@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedml.reference.dropout import dropout
+from fusedml.reference.tracing import is_traced
 
 
 def varlen_attention(
@@ -97,7 +98,7 @@ def _trips_fused_kernels(mask: Tensor | None, dropout_p: float, *inputs: Tensor)
         return False
     if mask.is_cpu and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
         return False
-    if not mask.is_cpu or torch.compiler.is_compiling():  # the mask cannot be read, or not for free
+    if not mask.is_cpu or is_traced():  # the mask cannot be read, or not for free
         return True
     highest = mask.detach().amax(-1)
     return bool(((highest < -100) & (highest > -torch.inf)).any())

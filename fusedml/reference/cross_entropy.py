@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fusedml.reference.linear import linear
+from fusedml.reference.tracing import is_traced
 
 # A slice this small stays in a CPU's cache, and its memory is reused instead of being mapped afresh.
 _SLICE_ELEMENTS = 2**21
@@ -25,7 +26,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     classes = weight.shape[0]
     width = classes
-    if not torch.compiler.is_compiling():  # a slice width that follows the row count would recompile
+    if not is_traced():  # slices that follow the row count would recompile, and torch.func cannot checkpoint
         width = max(_SLICE_ELEMENTS // max(hidden.shape[0], 1), _NARROWEST_SLICE)
     if width >= classes:
         return cross_entropy(_logits(hidden, weight, bias), target, None, ignore_index, smoothing)

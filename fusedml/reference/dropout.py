@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedml.reference.tracing import is_traced
+
 
 def dropout(x: Tensor, p: float) -> Tensor:
     if p == 0:
         return x
-    if not x.is_cpu or p > 0.999 or x.dtype != torch.float32 or torch.compiler.is_compiling():
+    if not x.is_cpu or p > 0.999 or x.dtype != torch.float32 or is_traced():
         return F.dropout(x, p)
     # torch's CPU generator is serial, and F.dropout spends a whole draw on each element: this takes a quarter.
     words = torch.empty(-(-x.numel() // 4), dtype=torch.int64, device=x.device).random_(-(2**63), None)

@@ -115,6 +115,15 @@ def test_dropout_together_with_a_learned_bias(dtype):
     assert_accurate(functools.partial(scaled_dot_product_attention, dropout_p=0.3), inputs, KERNELS, plain)
 
 
+@pytest.mark.usefixtures("either_backend")
+def test_a_causal_bias_object():
+    from torch.nn.attention.bias import causal_lower_right
+
+    inputs, mask = make_inputs(2, 4), torch.ones(2, 4, dtype=torch.bool, device=DEVICE).tril(2)
+    ours = scaled_dot_product_attention(**inputs, attn_mask=causal_lower_right(2, 4))
+    torch.testing.assert_close(ours, F.scaled_dot_product_attention(**inputs, attn_mask=mask))
+
+
 def counting_values(mask):
     zeros = torch.zeros(1, 1, 256, 16, device=DEVICE)
     inputs = {"query": zeros[:, :, :2], "key": zeros, "value": zeros + torch.arange(256.0, device=DEVICE)[:, None]}

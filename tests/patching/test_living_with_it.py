@@ -120,6 +120,38 @@ def test_a_hook_anywhere_sees_and_changes_what_it_would_have(path):
     torch.testing.assert_close(seen[: len(seen) // 2], seen[len(seen) // 2 :], **CLOSE)
 
 
+@pytest.mark.parametrize("name", ["BertModel", CLASSIFIER])
+def test_a_hook_may_change_a_layer_s_mask(name):
+    pair, batch = patched_and_stock(name), batch_for(name)
+    for model in pair:
+        model.base_model.encoder.layer[0].register_forward_pre_hook(
+            lambda _, args: (args[0], args[1].tril(), *args[2:])
+        )
+    assert_twins(*pair, lambda model: model(**batch))
+
+
+def test_a_changed_attention_scale_is_kept():
+    pair, batch = patched_and_stock(CLASSIFIER), batch_for(CLASSIFIER)
+    for model in pair:
+        model.bert.encoder.layer[0].attention.self.scaling = 1.0
+    assert_twins(*pair, lambda model: model(**batch))
+
+
+@pytest.mark.filterwarnings("ignore:.*(performance drop|plain PyTorch runs instead)")
+def test_per_example_gradients():
+    batch = batch_for(CLASSIFIER)
+    masks = batch["attention_mask"].bool()[:, None, None, None]
+
+    def gradients(model):
+        def logit(params, ids, mask):
+            return torch.func.functional_call(model, params, (ids, mask)).logits[0, 0]
+
+        each = torch.func.vmap(torch.func.grad(logit), (None, 0, 0))
+        return each(dict(model.named_parameters()), batch["input_ids"][:, None], masks)
+
+    torch.testing.assert_close(*map(gradients, patched_and_stock(CLASSIFIER)), **CLOSE)
+
+
 def test_the_kernels_come_back_when_a_hook_goes(launches):
     model, batch = fusedml.patch(stock_model("BertModel", **ONE_LAYER)), batch_for("BertModel")
     with model.encoder.layer[0].attention.register_forward_hook(lambda *_: None):

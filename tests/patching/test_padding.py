@@ -1,7 +1,10 @@
 """When padded rows are skipped, and the options that skip more."""
 
+import copy
+
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import fusedml
@@ -56,6 +59,24 @@ class MeanOfAll(nn.Module):
         return hidden.mean(1)
 
 
+class MeanPooledBert(transformers.BertModel):
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        output.pooler_output = output.last_hidden_state.mean(1)
+        return output
+
+
+def test_a_base_model_or_forward_that_reads_padding_gets_it():
+    theirs, batch = stock_model(CLASSIFIER), batch_for(CLASSIFIER)
+    theirs.bert = MeanPooledBert(theirs.config).to(theirs.device)
+    assert_twins(fusedml.patch(copy.deepcopy(theirs)), theirs, lambda model: model(**batch))
+
+    pair = patched_and_stock(CLASSIFIER)
+    for model in pair:
+        model.forward = lambda labels, model=model, **inputs: model.bert(**inputs)[0].mean(1)
+    assert_twins(*pair, lambda model: model(**batch))
+
+
 def test_a_head_that_was_changed_to_read_padding_gets_it():
     pair, batch = patched_and_stock(CLASSIFIER), batch_for(CLASSIFIER)
     for model in pair:
@@ -106,6 +127,11 @@ def test_unpad_refuses_labels_on_padding_and_stays_right_if_its_hook_is_bypassed
     assert_twins(ours, theirs, lambda model: model.forward(**batch))
 
 
+def test_unpad_changes_nothing_in_an_image_model():
+    batch = batch_for("ViTModel")
+    assert_twins(*patched_and_stock("ViTModel", unpad=True), lambda model: model(**batch))
+
+
 def test_unpad_under_compile():
     (ours, theirs), batch = patched_and_stock("BertModel", unpad=True), batch_for("BertModel")
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
@@ -116,13 +142,32 @@ def test_unpad_under_compile():
             compiled(**batch_for("BertModel", ANYWHERE))
 
 
+def test_unpad_refuses_a_mask_that_does_more_than_hide_padding():
+    batch = batch_for("BertModel")
+    batch["attention_mask"] = batch["attention_mask"].bool()[:, None, None].expand(4, 1, 7, 7).tril()
+    with pytest.raises(ValueError, match="hides padding and does nothing else"):
+        fusedml.patch(stock_model("BertModel"), unpad=True)(**batch)
+
+
+class Tagger(transformers.BertForTokenClassification):
+    pass
+
+
+def sharing_with_question_answering():
+    models = nn.ModuleList([stock_model(CLASSIFIER), stock_model("BertForQuestionAnswering")])
+    models[1].bert = models[0].bert
+    return models
+
+
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
         (lambda: stock_model("BertForQuestionAnswering"), {"unpad": True}, "reads all positions together"),
         (lambda: stock_model("BertLMHeadModel", is_decoder=True), {"unpad": True}, "is a decoder"),
+        (sharing_with_question_answering, {"unpad": True}, "reads all positions together"),
+        (lambda: Tagger(stock_model("BertModel").config), {"unpad": True}, "Tagger, which is a subclass"),
         (lambda: nn.Sequential(nn.LayerNorm(2)), {"unpad": True}, "Sequential has none"),
-        (lambda: stock_model(CLASSIFIER), {"loss_only": True}, "needs one of transformers' masked-LM models"),
+        (lambda: stock_model(CLASSIFIER), {"loss_only": True}, "needs one of transformers' own masked-LM classes"),
     ],
 )
 def test_an_option_that_cannot_be_kept_is_refused_before_anything_changes(make, options, message):
@@ -146,3 +191,16 @@ def test_loss_only_runs_the_head_on_labelled_positions_while_training(name):
     assert not {"logits", "prediction_logits"} & ours(**batch).keys()
     assert all(value.ndim < 3 for value in ours(**batch, return_dict=False))
     assert_twins(ours, theirs, lambda model: model.eval()(**batch))
+
+
+def test_loss_only_keeps_the_logits_of_a_call_that_gives_no_loss():
+    batch = batch_for("BertForPreTraining")
+    del batch["next_sentence_label"]
+    assert_twins(*patched_and_stock("BertForPreTraining", loss_only=True), lambda model: model(**batch))
+
+
+def test_loss_only_leaves_positional_arguments_where_hooks_expect_them():
+    pair, batch, seen = patched_and_stock("DistilBertForMaskedLM", loss_only=True), batch_for("MaskedLM"), []
+    pair[0].register_forward_hook(lambda _, args, output: seen.append(args[0]))
+    assert_twins(*pair, lambda model: model(batch["input_ids"], batch["attention_mask"], None, batch["labels"]).loss)
+    assert seen[0] is batch["input_ids"]
