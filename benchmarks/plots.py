@@ -14,8 +14,9 @@ _AHEAD, _BEHIND, _PEER = "#2a7ab9", "#d1495b", "#a9a9a9"
 
 
 def _rows_figure(labels: list[str], title: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(8.5, 1.3 + 0.27 * len(labels)), layout="constrained")
+    figure = Figure(figsize=(8.5, 1.5 + 0.27 * len(labels)), layout="constrained")
     figure.suptitle(title, fontsize=11)
+    figure.supxlabel("Bars and figures are geometric means over sizes. Dots are sizes.", fontsize=8)
     axes = figure.subplots()
     axes.set_yticks(range(len(labels)), labels, fontsize=9)
     axes.set_ylim(len(labels) - 0.4, -0.6)
@@ -57,10 +58,13 @@ def plot_ratios(cases: list[CaseResults], figure_name: str, title: str, meaning:
 
 def plot_share_of_limit(cases: list[CaseResults], ceilings: dict[str, float], title: str, path: Path) -> None:
     rows = {
-        (case.name, provider): shares
+        (case.name, provider): [share_of_limit(row, ceilings) for row in measured]
         for case in cases
-        for provider in (OURS, *case.fastest_peers())
-        if (shares := [share_of_limit(each[provider], ceilings) for each in case.rows.values() if provider in each])
+        for provider, measured in (
+            (OURS, [each[OURS] for each in case.rows.values() if OURS in each]),
+            ("the fastest peer", case.fastest_peer_rows()),
+        )
+        if measured
     }
     figure, axes = _rows_figure([f"{case}: {provider}" for case, provider in rows], title)
     for y, ((_, provider), shares) in enumerate(rows.items()):

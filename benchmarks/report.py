@@ -31,14 +31,15 @@ def _ratio(value: float | None, losing: str = "slower") -> str:
 
 def _headline(cases: list[CaseResults], on_gpu: bool) -> str:
     def line(case: CaseResults) -> list[str]:
-        speed, cells = case.mean_ratio(), [f"`{case.name}`", ", ".join(case.fastest_peers())]
-        cells += [_ratio(speed), _ratio(min(case.ratios())), _ratio(case.mean_ratio(figure="peak_mib"), "more")]
+        peers = sorted({row["provider"] for row in case.fastest_peer_rows()})
+        speed, cells = case.mean_ratio(), [f"`{case.name}`", ", ".join(peers)]
+        cells += [_ratio(speed), _ratio(min(case.ratios())), _ratio(case.mean_ratio(figure="peak_mib"), "we use more")]
         if on_gpu:
             target = next(rows[OURS]["target"] for rows in case.rows.values() if OURS in rows)
             cells.append(f"{target}x, {'met' if speed and speed >= target else '**missed**'}")
         return cells
 
-    headings = ["case", "fastest peer", "speed over it", "at the worst size", "memory, over the leanest peer"]
+    headings = ["case", "fastest peer", "speed over it", "at the worst size", "the leanest peer's memory over ours"]
     return _table(headings + ["target on an H100"] * on_gpu, (line(case) for case in cases if case.ratios()))
 
 
@@ -84,7 +85,7 @@ def _hardware_section(name: str, saved: dict[str, Any], images: Path) -> Iterato
 
     for case in cases:
         yield f"### {case.name}"
-        yield f"{saved['descriptions'][case.name]} `{case.shared_label()}`"
+        yield saved["descriptions"][case.name] + (f" `{shared}`" if (shared := case.shared_label()) else "")
         yield _case_table(case, ceilings)
 
 

@@ -36,15 +36,15 @@ class CaseResults:
     def mean_ratio(self, peer: str | None = None, figure: str = "median_ms") -> float | None:
         return statistics.geometric_mean(ratios) if (ratios := self.ratios(peer, figure)) else None
 
-    def fastest_peers(self) -> list[str]:
-        timed = ([name for name in self.peers if name in rows] for rows in self.rows.values())
-        pairs = zip(self.rows.values(), timed, strict=True)
-        return sorted({min(names, key=lambda name: rows[name]["median_ms"]) for rows, names in pairs if names})
+    def fastest_peer_rows(self) -> list[Row]:
+        """One for each size at which any peer ran."""
+        timed = ([rows[name] for name in self.peers if name in rows] for rows in self.rows.values())
+        return [min(rows, key=lambda row: row["median_ms"]) for rows in timed if rows]
 
     def short_label(self, size: str) -> str:
         """The parts of a size that differ within the case."""
         shared = self.shared_label().split()
-        return " ".join(part for part in size.split() if part not in shared) or "as above"
+        return " ".join(part for part in size.split() if part not in shared)
 
     def shared_label(self) -> str:
         first, *others = (size.split() for size in self.rows | self.absent)
