@@ -27,6 +27,7 @@ _checkers: dict[str, Checker] = {}
 
 @pytest.fixture(autouse=True)
 def _clean_slate() -> Iterator[None]:
+    torch.manual_seed(0)
     yield
     torch.compiler.reset()  # or dynamo would reach its limit of recompilations and quietly run eagerly
     gc.collect()
