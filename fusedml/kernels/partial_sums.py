@@ -24,7 +24,8 @@ def _sum_partials_kernel(partial_ptr, out_ptrs, parts, width,
         total += tl.load(partial_ptr + row * width + col, mask=(part < parts) & (col < width), other=0.0)
     column_sum = tl.sum(total, axis=0)
     for i in tl.static_range(len(out_ptrs)):
-        tl.store(out_ptrs[i] + col, column_sum, mask=(col < width) & (index == i))
+        if index == i:
+            tl.store(out_ptrs[i] + col, column_sum, mask=col < width)
 
 
 def sum_partials(partial: Tensor, outputs: Sequence[Tensor | None]) -> None:
