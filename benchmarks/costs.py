@@ -20,6 +20,17 @@ _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "promote_types")
 _READS_ONLY_WHAT_IT_RETURNS = {"index_select", "embedding", "gather"}
 _READS_NOTHING = {"new_zeros", "zeros_like", "ones_like", "new_full"}
 _PRODUCTS_IN_ATTENTION = {"attention_forward": 2, "attention_query_gradient": 3, "attention_key_gradient": 4}
+# The argument that holds the weights, and how many products with them the kernel makes.
+_PRODUCTS_WITH_WEIGHT = {
+    "joint_linear": ("weight_ptrs", 1),
+    "joint_linear_backward": ("weight_ptrs", 1),
+    "linear_norm_forward": ("weight_ptr", 1),
+    "linear_norm_backward": ("weight_ptr", 1),
+    "feed_forward": ("up_ptr", 2),
+    "feed_forward_backward": ("up_ptr", 3),
+    "logit_statistics": ("weight_ptr", 1),
+    "class_gradient": ("weight_ptr", 2),
+}
 # Longer than the host takes to reach the next launch, so that the GPU's clock never counts the host's time.
 _HEAD_START_CYCLES = 2_000_000
 
@@ -64,6 +75,8 @@ class _TorchLaunches(TorchDispatchMode):
         size = _distinct_bytes(result if name in _READS_NOTHING else (args, kwargs, result))
         if name in _READS_ONLY_WHAT_IT_RETURNS:
             size = 2 * _distinct_bytes(result)
+        if name == "index_add_":  # which reads and writes only the rows that it adds to
+            size = 3 * _distinct_bytes(args[3])
         count_flops = flop_registry.get(op.overloadpacket)
         flops = count_flops(*args, **kwargs, out_val=result) if count_flops else 0
         self.launches.append(Launch(f"torch {name}", size, flops, seconds))
@@ -73,9 +86,12 @@ class _TorchLaunches(TorchDispatchMode):
 def _kernel_cost(name: str, given: dict[str, Any], by_address: list, length: int) -> tuple[float, float]:
     size = _distinct_bytes(given)
     if name in _PRODUCTS_IN_ATTENTION:
-        return size, 2 * _PRODUCTS_IN_ATTENTION[name] * given["q_matrix"][0].numel() * length
-    if name == "logit_statistics":
-        return size, 2 * given["hidden_ptr"].numel() * given["classes"]
+        products = _PRODUCTS_IN_ATTENTION[name] + (name == "attention_key_gradient" and given["delta_ptr"] is None)
+        return size, 2 * products * given["q_matrix"][0].numel() * length
+    if name in _PRODUCTS_WITH_WEIGHT:
+        argument, products = _PRODUCTS_WITH_WEIGHT[name]
+        products += given.get("mixture_ptr") is not None
+        return size, 2 * products * given["rows"] * sum(weight.numel() for weight in tree_leaves(given[argument]))
     if name == "logit_gradient":
         classes = min(given["slice_width"], given["classes"] - given["first_class"])
         unread = _distinct_bytes((given["weight_ptr"], given["partial_ptr"])) * (1 - classes / given["classes"])

@@ -16,6 +16,10 @@ from fusedml import reference
 Backend = Literal["triton", "reference"]
 
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# Fusing across products pays where they are bound by memory, which float32 products are not. A tile of 128 whole rows
+# of 256 takes half of a multiprocessor's registers.
+_FUSED_DTYPES = (torch.float16, torch.bfloat16)
+_WIDEST_FUSION = 256
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Up to here, which covers BERT-large at batch 1, inference waits on the host and not on the GPU. A layer's kernels
 # took the host 200 µs to launch, against 100 µs for torch's operations (an AMD EPYC, with the driver stubbed out).
@@ -84,6 +88,17 @@ def choose(operation: str, tensor: torch.Tensor, obstacle: str | None = None) ->
     return reference
 
 
+def fusions_for(weight: torch.Tensor, dtype: torch.dtype, width: int) -> ModuleType | None:
+    """`fusedml.kernels.fusions`, if it takes products with this weight, in this dtype, in a model of this width."""
+    if dtype not in _FUSED_DTYPES or not 0 < width <= _WIDEST_FUSION or _has_no_kernels(weight):
+        return None
+    if not 0 < weight.numel() < 2**31 or _obstacle(weight, dtype) is not None:
+        return None
+    from fusedml.kernels import fusions
+
+    return fusions
+
+
 def uses_kernels(device: torch.device) -> bool:
     """Whether ordinary float32 work on this device goes to the kernels."""
     return choose("this run", torch.empty(0, device=device)) is not reference
@@ -103,13 +118,14 @@ def _has_no_kernels(tensor: torch.Tensor) -> bool:
     return _forced == "reference" or (_forced is None and not (tensor.is_cuda and _HAS_TRITON))
 
 
-def _obstacle(tensor: torch.Tensor) -> str | None:
+def _obstacle(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> str | None:
+    dtype = dtype or tensor.dtype
     if not _HAS_TRITON:
         return "a process in which Triton is not installed"
     if is_transformed():
         return "torch.func transforms and forward-mode differentiation"
-    if tensor.dtype not in _KERNEL_DTYPES:
-        return str(tensor.dtype)
+    if dtype not in _KERNEL_DTYPES:
+        return str(dtype)
     if tensor.is_cuda:
         if torch.version.hip is not None:
             return "AMD GPUs"
@@ -120,7 +136,7 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
 
         if not interpreter.ACTIVE:
             return "CPU tensors, unless TRITON_INTERPRET=1 is set before Triton is imported"
-        if tensor.dtype == torch.bfloat16 and not interpreter.COMPUTES_BFLOAT16:
+        if dtype == torch.bfloat16 and not interpreter.COMPUTES_BFLOAT16:
             return "bfloat16 on the CPU, which Triton's interpreter computes wrongly"
     elif not tensor.is_meta:
         return f"{tensor.device.type} tensors"

@@ -60,6 +60,15 @@ def launches():
         yield names
 
 
+@pytest.fixture(params=["one pass", "two passes"])
+def either_attention_backward(request, launches, monkeypatch):
+    """For tests with 65 to 128 keys, which in half precision are few enough for one pass."""
+    if request.param == "two passes":
+        monkeypatch.setattr("fusedml.kernels.attention.backward._key_class", lambda _: 0)
+    yield
+    assert request.param == "one pass" or "attention_query_gradient" in launches
+
+
 @pytest.fixture(params=["triton", "reference"])
 def either_backend(request, launches):
     """Runs the test on each backend, and checks that kernels ran on the one and not on the other."""

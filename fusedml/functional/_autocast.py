@@ -10,6 +10,10 @@ def _applies_to(tensor: Tensor) -> bool:
     return device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64
 
 
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(tensor.device.type) if _applies_to(tensor) else tensor.dtype
+
+
 def for_product(tensor: Tensor) -> Tensor:
     """An operand of a matrix product, in the active autocast dtype if there is one."""
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if _applies_to(tensor) else tensor

@@ -65,13 +65,16 @@ def _update(column_ptr, tensors, element, inside, grad_factor, lr, hyperparamete
 
 
 @triton.jit(do_not_specialize=["tensors"])
-def _adamw_kernel(table_ptr, lr_ptr, grad_factor_ptr, skip_ptr, tensors, hyperparameters,
+def _adamw_kernel(table_ptr, lr_ptr, grad_factor_ptr, grad_norm_ptr, max_grad_norm, skip_ptr, tensors, hyperparameters,
                   DTYPE: tl.constexpr, GRAD_DTYPE: tl.constexpr, AMSGRAD: tl.constexpr, ALIGNED: tl.constexpr,
                   BLOCK: tl.constexpr):
     if skip_ptr is not None:
         if tl.load(skip_ptr) != 0:
             return
     grad_factor = 1.0 if grad_factor_ptr is None else tl.load(grad_factor_ptr)
+    if grad_norm_ptr is not None:
+        clip = tl.div_rn(max_grad_norm, tl.load(grad_norm_ptr) + 1e-6)
+        grad_factor *= tl.minimum(clip, 1.0, propagate_nan=tl.PropagateNan.ALL)
     lr = tl.load(lr_ptr)
     column_ptr, offset, left = find_block(table_ptr, tensors, BLOCK)
     element = tl.arange(0, BLOCK)
@@ -97,7 +100,8 @@ def _no_outputs(*_: Any) -> None:
 def adamw_update(
     params: list[Tensor], grads: list[Tensor], means: list[Tensor], squares: list[Tensor],
     steps: list[Tensor], peaks: list[Tensor], masters: list[Tensor], lr: Tensor, grad_factor: Tensor | None,
-    skip: Tensor | None, beta_1: float, beta_2: float, eps: float, weight_decay: float,
+    grad_norm: Tensor | None, max_grad_norm: float, skip: Tensor | None, beta_1: float, beta_2: float, eps: float,
+    weight_decay: float,
 ) -> None:
     if skip is None:
         torch._foreach_add_(steps, 1)
@@ -109,7 +113,8 @@ def adamw_update(
     # Worked out here in double precision: 0.999 in float32 would leave 1 - beta with four good digits.
     log_betas = [math.log(max(beta, 1e-300)) for beta in (beta_1, beta_2)]
     _adamw_kernel[(blocks,)](
-        table, lr, grad_factor, skip, tensors, (1 - beta_1, 1 - beta_2, *log_betas, eps, weight_decay),
+        table, lr, grad_factor, grad_norm, max_grad_norm, skip, tensors,
+        (1 - beta_1, 1 - beta_2, *log_betas, eps, weight_decay),
         DTYPE=TRITON_DTYPES[params[0].dtype], GRAD_DTYPE=TRITON_DTYPES[grads[0].dtype], AMSGRAD=bool(peaks),
         ALIGNED=aligned, **settings,
     )
@@ -120,13 +125,13 @@ def adamw_update(
 def adamw_step(
     params: list[Tensor], grads: list[Tensor], means: list[Tensor], squares: list[Tensor],
     steps: list[Tensor], peaks: list[Tensor], masters: list[Tensor], lr: Tensor | float,
-    grad_factor: Tensor | None, skip: Tensor | None, beta_1: float, beta_2: float, eps: float,
-    weight_decay: float,
+    grad_factor: Tensor | None, grad_norm: Tensor | None, max_grad_norm: float, skip: Tensor | None,
+    beta_1: float, beta_2: float, eps: float, weight_decay: float,
 ) -> None:
     """`peaks` is empty unless for AMSGrad, and `masters` unless the parameters are in half precision."""
     if isinstance(lr, Tensor) and lr.device == params[0].device:
         lr = lr.float()
     else:
         lr = steps[0].new_full((), float(lr))
-    adamw_update(params, grads, means, squares, steps, peaks, masters, lr, grad_factor, skip,
-                 beta_1, beta_2, eps, weight_decay)
+    adamw_update(params, grads, means, squares, steps, peaks, masters, lr, grad_factor, grad_norm, max_grad_norm,
+                 skip, beta_1, beta_2, eps, weight_decay)

@@ -91,3 +91,7 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
+
+
+def padded_for_dot(size: int) -> int:
+    return power_of_two(max(size, 16))  # 16 is the smallest side that tl.dot takes

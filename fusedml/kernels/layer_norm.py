@@ -1,8 +1,6 @@
 """y = layer_norm(dropout(x + input_bias) + residual) over the rows of a [rows, width] matrix.
 
-Everything but x is optional. Backward redoes the sum from x and the residual: reading one more matrix there
-costs what writing the sum in forward would, and the sum is never rounded to half precision. A pre-norm layer
-needs the sum as its next residual, so it can be had as a second output.
+Everything but x is optional. A pre-norm layer needs the sum as its next residual, so it can be had as a second output.
 """
 
 from typing import Any
@@ -23,67 +21,26 @@ from fusedml.kernels.launch import (
     refuse_double_backward,
 )
 from fusedml.kernels.partial_sums import sum_partials
-from fusedml.kernels.pieces.dropout import draw_seed, drop_in_rows
-from fusedml.kernels.pieces.normalize import normalize, normalize_backward
-from fusedml.kernels.pieces.rows import add_row, load_tile, row_indices, store_partial_sum
+from fusedml.kernels.pieces.add_norm import add_norm, add_norm_backward
+from fusedml.kernels.pieces.dropout import draw_seed
 from fusedml.kernels.settings import Gpu, Settings, Tunable, gpu_of, persistent_programs
-
-
-@triton.jit
-def _sum_inputs(x_ptr, input_bias_ptr, residual_ptr, seed_ptr, dropout_p, row, col, inside,
-                WIDTH: tl.constexpr):
-    total = add_row(load_tile(x_ptr, row, col, inside, WIDTH), input_bias_ptr, col, WIDTH)
-    total = drop_in_rows(total, seed_ptr, dropout_p, row, col)
-    if residual_ptr is not None:
-        total += load_tile(residual_ptr, row, col, inside, WIDTH)
-    return total
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _layer_norm_forward_kernel(x_ptr, input_bias_ptr, residual_ptr, weight_ptr, bias_ptr, seed_ptr,
                                y_ptr, total_ptr, stats_ptr, rows, eps, dropout_p,
                                WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr):
-    row = row_indices(tl.program_id(0), BLOCK_ROWS)
-    col = tl.arange(0, BLOCK_COLS)[None, :]
-    inside = (row < rows) & (col < WIDTH)
-    total = _sum_inputs(x_ptr, input_bias_ptr, residual_ptr, seed_ptr, dropout_p, row, col, inside, WIDTH)
-    if total_ptr is not None:
-        tl.store(total_ptr + row * WIDTH + col, total, mask=inside)
-    y = normalize(total, weight_ptr, bias_ptr, stats_ptr, eps, row, col, rows, WIDTH)
-    tl.store(y_ptr + row * WIDTH + col, y, mask=inside)
+    add_norm(x_ptr, input_bias_ptr, residual_ptr, weight_ptr, bias_ptr, seed_ptr, y_ptr, total_ptr, stats_ptr,
+             tl.program_id(0), rows, eps, dropout_p, WIDTH, BLOCK_ROWS, BLOCK_COLS)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _layer_norm_backward_kernel(grad_y_ptr, grad_total_ptr, x_ptr, input_bias_ptr, residual_ptr, weight_ptr, seed_ptr,
                                 stats_ptr, grad_x_ptr, grad_residual_ptr, partial_ptr, rows, dropout_p,
                                 WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr):
-    col = tl.arange(0, BLOCK_COLS)[None, :]
-    # Whole tiles, so that threads exchange their sums once, after the loop.
-    grad_input_bias = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
-    grad_weight = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
-    grad_bias = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
-
-    for tile in range(tl.program_id(0), tl.cdiv(rows, BLOCK_ROWS), tl.num_programs(0)):
-        row = row_indices(tile, BLOCK_ROWS)
-        inside = (row < rows) & (col < WIDTH)
-        grad_y = load_tile(grad_y_ptr, row, col, inside, WIDTH)
-        total = _sum_inputs(x_ptr, input_bias_ptr, residual_ptr, seed_ptr, dropout_p, row, col, inside, WIDTH)
-        grad_total, weight_terms = normalize_backward(grad_y, total, weight_ptr, stats_ptr, row, col, rows, WIDTH)
-        if grad_total_ptr is not None:
-            grad_total += load_tile(grad_total_ptr, row, col, inside, WIDTH)
-        grad_x = drop_in_rows(grad_total, seed_ptr, dropout_p, row, col)
-        tl.store(grad_x_ptr + row * WIDTH + col, grad_x, mask=inside)
-        if residual_ptr is not None:
-            tl.store(grad_residual_ptr + row * WIDTH + col, grad_total, mask=inside)
-        if input_bias_ptr is not None:
-            grad_input_bias += grad_x
-        grad_weight += weight_terms
-        grad_bias += grad_y
-
-    store_partial_sum(partial_ptr, 0, grad_weight, col, WIDTH)
-    store_partial_sum(partial_ptr, 1, grad_bias, col, WIDTH)
-    if input_bias_ptr is not None:
-        store_partial_sum(partial_ptr, 2, grad_input_bias, col, WIDTH)
+    add_norm_backward(grad_y_ptr, grad_total_ptr, x_ptr, input_bias_ptr, residual_ptr, weight_ptr, seed_ptr, stats_ptr,
+                      grad_x_ptr, grad_residual_ptr, partial_ptr, tl.program_id(0), tl.cdiv(rows, BLOCK_ROWS),
+                      tl.num_programs(0), rows, dropout_p, WIDTH, BLOCK_ROWS, BLOCK_COLS)
 
 
 def whole_row_tile(width: int, per_thread: int) -> Settings:

@@ -3,7 +3,7 @@
 Float atomics would save the launch, but their order, and so the result's last bits, changes from run to run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import triton
 import triton.language as tl
@@ -13,30 +13,27 @@ from fusedml.kernels.launch import ceil_div
 
 
 @triton.jit(do_not_specialize=["parts"])
-def _sum_partials_kernel(partial_ptr, out_ptrs, parts, width,
-                         BLOCK_PARTS: tl.constexpr, BLOCK_COLS: tl.constexpr):
+def _sum_partials_kernel(partial_ptrs, out_ptrs, widths, parts, BLOCK_PARTS: tl.constexpr, BLOCK_COLS: tl.constexpr):
     col = tl.program_id(0) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
-    index = tl.program_id(1)
-    total = tl.zeros((BLOCK_PARTS, BLOCK_COLS), tl.float32)
-    for first in range(0, parts, BLOCK_PARTS):
-        part = first + tl.arange(0, BLOCK_PARTS)[:, None]
-        row = index.to(tl.int64) * parts + part
-        total += tl.load(partial_ptr + row * width + col, mask=(part < parts) & (col < width), other=0.0)
-    column_sum = tl.sum(total, axis=0)
     for i in tl.static_range(len(out_ptrs)):
-        if index == i:
-            tl.store(out_ptrs[i] + col, column_sum, mask=col < width)
+        if (tl.program_id(1) == i) & (tl.program_id(0) * BLOCK_COLS < widths[i]):
+            total = tl.zeros((BLOCK_PARTS, BLOCK_COLS), tl.float32)
+            for first in range(0, parts, BLOCK_PARTS):
+                part = tl.cast(first, tl.int64) + tl.arange(0, BLOCK_PARTS)[:, None]
+                inside = (part < parts) & (col < widths[i])
+                total += tl.load(partial_ptrs[i] + part * widths[i] + col, mask=inside, other=0.0)
+            tl.store(out_ptrs[i] + col, tl.sum(total, axis=0), mask=col < widths[i])
 
 
-def sum_partials(partial: Tensor, outputs: Sequence[Tensor | None]) -> None:
-    """outputs[i] = partial[i].sum(0), for a float32 `partial` of [len(outputs), parts, width]."""
-    if all(output is None for output in outputs):
+def sum_partials(partials: Iterable[Tensor], outputs: Sequence[Tensor | None]) -> None:
+    """outputs[i] = partials[i].sum(0) where it is wanted. Each partial is float32 [parts, its own width]."""
+    wanted = [pair for pair in zip(partials, outputs, strict=True) if pair[1] is not None]
+    if not wanted:
         return
-    _, parts, width = partial.shape
-    # Triton 3.6 cannot take None in a tuple, so a sum that nobody wants goes to a scratch row.
-    outputs = [partial.new_empty(width) if output is None else output for output in outputs]
+    sources, sums = zip(*wanted, strict=True)
+    widths = tuple(source.shape[1] for source in sources)
     # Tall, narrow tiles: there is little to read, so the time is the length of each program's chain of loads.
     block_cols = 32
-    _sum_partials_kernel[(ceil_div(width, block_cols), len(outputs))](
-        partial, tuple(outputs), parts, width, BLOCK_PARTS=128, BLOCK_COLS=block_cols,
+    _sum_partials_kernel[(ceil_div(max(widths), block_cols), len(sums))](
+        sources, sums, widths, sources[0].shape[0], BLOCK_PARTS=128, BLOCK_COLS=block_cols,
     )

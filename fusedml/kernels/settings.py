@@ -64,6 +64,6 @@ class Tunable:
         return self._chosen[key]
 
 
-def persistent_programs(gpu: Gpu, settings: Settings, tiles: int) -> int:
-    """Programs for a kernel that loops over tiles: 16 warps a multiprocessor, which 128 registers allow."""
-    return max(1, min(tiles, gpu.multiprocessors * max(1, 16 // settings["num_warps"])))
+def persistent_programs(gpu: Gpu, settings: Settings, tiles: int, registers: int = 128) -> int:
+    """Programs for a kernel that loops over tiles: as many as run at once, if a thread takes this many registers."""
+    return max(1, min(tiles, gpu.multiprocessors * max(1, 2048 // registers // settings["num_warps"])))

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedml import functional
-from fusedml.modules import blocks
+from fusedml import backend, functional
+from fusedml.modules import attending
+from fusedml.modules.blocks import Branch
 from fusedml.modules.hooks import keep_off_fast_path
 from fusedml.modules.nested import is_nested_batch, map_packed
 from fusedml.modules.packing import Sequences
@@ -44,7 +45,9 @@ class MultiheadAttention(nn.MultiheadAttention):
             )
         if query.is_nested:
             return map_packed(lambda x, sequences: self.attend_packed(x, sequences).whole(), query), None
-        return functional.linear(self._heads(*call), self.out_proj.weight, self.out_proj.bias), None
+        return functional.linear(
+            self._heads(*call, for_residual=False)[0], self.out_proj.weight, self.out_proj.bias
+        ), None
 
     def takes(
         self,
@@ -75,14 +78,21 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def attend(
         self, query: Tensor, memory: Tensor, key_padding_mask: Tensor | None, attn_mask: Tensor | None, is_causal: bool
-    ) -> blocks.Unbiased:
-        heads = self._heads(query, memory, memory, key_padding_mask, attn_mask, is_causal)
-        return blocks.project_with(self.out_proj.weight, self.out_proj.bias, heads)
+    ) -> Branch:
+        heads, residual = self._heads(query, memory, memory, key_padding_mask, attn_mask, is_causal, query is memory)
+        return Branch(heads, self.out_proj.weight, self.out_proj.bias, residual)
 
-    def attend_packed(self, x: Tensor, sequences: Sequences) -> blocks.Unbiased:
-        qkv = functional.linear(x, self.in_proj_weight, self.in_proj_bias)
-        heads = blocks.attend_to_itself(qkv, self.head_dim, sequences, self.dropout if self.training else 0.0, False)
-        return blocks.project_with(self.out_proj.weight, self.out_proj.bias, heads)
+    def attend_packed(self, x: Tensor, sequences: Sequences) -> Branch:
+        qkv, residual = self._project_jointly(x, for_residual=True)
+        dropout_p = self.dropout if self.training else 0.0
+        heads = attending.attend_to_itself(qkv, self.head_dim, sequences, dropout_p, False)
+        return Branch(heads, self.out_proj.weight, self.out_proj.bias, residual)
+
+    def _project_jointly(self, x: Tensor, for_residual: bool) -> tuple[Tensor, Tensor]:
+        weight, bias = self.in_proj_weight, self.in_proj_bias
+        if not for_residual or backend.prefers_torch(x) or type(weight) is not nn.Parameter:
+            return functional.linear(x, weight, bias), x
+        return functional.joint_linear(x, [weight], None if bias is None else [bias])
 
     def _heads(
         self,
@@ -92,21 +102,22 @@ class MultiheadAttention(nn.MultiheadAttention):
         key_padding_mask: Tensor | None,
         attn_mask: Tensor | None,
         is_causal: bool,
-    ) -> Tensor:
-        """Every head's output side by side, in the query's own layout."""
+        for_residual: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """Every head's output side by side, in the query's own layout, and the query to use as a residual."""
         # As in torch, is_causal is a promise about attn_mask, and is used only where it is the only mask.
         causal = bool(is_causal) and key_padding_mask is None
         mask = self._merged_mask(key_padding_mask, None if causal else attn_mask)
         options = mask, self.dropout if self.training else 0.0, causal
         if self._is_one_projection(query, key, value):
-            qkv = functional.linear(query, self.in_proj_weight, self.in_proj_bias)
-            heads = blocks.attend_to_itself(self._batch_first(qkv), self.head_dim, *options)
+            qkv, query = self._project_jointly(query, for_residual)
+            heads = attending.attend_to_itself(self._batch_first(qkv), self.head_dim, *options)
         else:
             q, k, v = map(self._batch_first, self._project(query, key, value))
-            heads = blocks.attend(
+            heads = attending.attend(
                 q, self._extended(k, self.bias_k), self._extended(v, self.bias_v), self.head_dim, *options
             )
-        return heads[0] if query.ndim == 2 else self._batch_first(heads)
+        return heads[0] if query.ndim == 2 else self._batch_first(heads), query
 
     def _is_one_projection(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
         return query is key and key is value and self._qkv_same_embed_dim and not self._extra_keys

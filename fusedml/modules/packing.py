@@ -7,12 +7,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+class Picks(NamedTuple):
+    """The only tokens whose outputs a layer has to compute."""
+
+    slots: Tensor  # ascending
+    cu_queries: Tensor  # where each sequence's begin
+
+
 class Sequences(NamedTuple):
     """Where the sequences lie in packed tokens, in the terms of `functional.varlen_qkv_attention`."""
 
     cu_seqlens: Tensor
     max_seqlen: int
     key_counts: Tensor | None = None
+    picks: Picks | None = None
+
+    def picking(self, slots: Tensor) -> "Sequences":
+        return self._replace(picks=Picks(slots, torch.searchsorted(slots, self.cu_seqlens, out_int32=True)))
 
 
 class Packing(NamedTuple):
@@ -44,6 +55,12 @@ class Packing(NamedTuple):
             key_counts = real.sum(1, dtype=torch.int32).to(device)
         cu_seqlens = F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0)).to(device)
         return cls(batch, length, Sequences(cu_seqlens, int(counts.max()), key_counts), places.to(device))
+
+    def narrowed(self, read: Tensor) -> "Packing":
+        """The packing of a last layer's output, if it computes only the positions that are `read`."""
+        slots = self.pack(read).nonzero()[:, 0]
+        places = slots if self.places is None else self.places[slots]
+        return self._replace(sequences=self.sequences.picking(slots), places=places)
 
     def pack(self, padded: Tensor) -> Tensor:
         flat = padded.flatten(0, 1)

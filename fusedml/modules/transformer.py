@@ -110,8 +110,4 @@ def _takes(attention: Any, x: Tensor, memory: Tensor, masks: tuple) -> bool:
 
 
 def _feed_forward(layer: Any, dropout: nn.Module, norm: nn.Module) -> Sublayer:
-    return Sublayer(
-        lambda x: blocks.project(layer.linear2, blocks.activated(x, layer.linear1, layer.activation, layer.dropout)),
-        dropout,
-        norm,
-    )
+    return Sublayer(blocks.FeedForward(layer.linear1, layer.activation, layer.linear2, layer.dropout), dropout, norm)

@@ -105,27 +105,14 @@ class AdamW(torch.optim.AdamW):
             [_laid_out_like(param.grad, state["exp_avg"]) for param, state in zip(params, states, strict=True)]
             for _, params, states in batches
         ]
-        factor = self._gradient_factor(grads)
-        for (group, params, states), batch_grads in zip(batches, grads, strict=True):
-            self._update(group, params, batch_grads, states, factor)
-        return loss
-
-    def _gradient_factor(self, grads: list[list[Tensor]]) -> Tensor | None:
-        """What undoes the loss scale and clips, or None if there is nothing to do."""
         scale = getattr(self, "grad_scale", None)
         factor = None if scale is None else scale.reciprocal()
-        if self.max_grad_norm is None or not grads:
-            return factor
-        alike: dict[tuple, list[Tensor]] = defaultdict(list)
-        for batch in grads:
-            alike[batch[0].device, batch[0].dtype] += batch
-        norms = [backend.choose("AdamW", batch[0]).gradient_norm(batch) for batch in alike.values()]
-        norm = norms[0]
-        for other in norms[1:]:
-            norm = torch.hypot(norm, other.to(norm.device))
-        self.grad_norm = norm if factor is None else norm * factor.to(norm.device)
-        clip = (self.max_grad_norm / (self.grad_norm + 1e-6)).clamp(max=1)
-        return clip if factor is None else clip * factor.to(norm.device)
+        clips = self.max_grad_norm is not None and bool(grads)
+        if clips:
+            self.grad_norm = _norm_of(grads, factor)
+        for (group, params, states), batch_grads in zip(batches, grads, strict=True):
+            self._update(group, params, batch_grads, states, factor, self.grad_norm if clips else None)
+        return loss
 
     def _update(
         self,
@@ -134,6 +121,7 @@ class AdamW(torch.optim.AdamW):
         grads: list[Tensor],
         states: list[dict[str, Tensor]],
         factor: Tensor | None,
+        norm: Tensor | None,
     ) -> None:
         first = params[0]
         if group["maximize"]:
@@ -150,6 +138,8 @@ class AdamW(torch.optim.AdamW):
             [state["master"] for state in states] if first.dtype in _HALF else [],
             group["lr"],
             None if factor is None else factor.to(first.device, _state_dtype(first)),
+            None if norm is None else norm.to(first.device, _state_dtype(first)),
+            float(self.max_grad_norm or 0),
             None if found_inf is None else found_inf.to(first.device).reshape(()),
             *(float(value) for value in (*group["betas"], group["eps"], group["weight_decay"])),
         )
@@ -175,6 +165,16 @@ class AdamW(torch.optim.AdamW):
         elif "master" not in state:
             state["master"] = torch.empty_like(mean).copy_(param)
         return state
+
+
+def _norm_of(grads: list[list[Tensor]], factor: Tensor | None) -> Tensor:
+    alike: dict[tuple, list[Tensor]] = defaultdict(list)
+    for batch in grads:
+        alike[batch[0].device, batch[0].dtype] += batch
+    norm, *others = (backend.choose("AdamW", batch[0]).gradient_norm(batch) for batch in alike.values())
+    for other in others:
+        norm = torch.hypot(norm, other.to(norm.device))
+    return norm if factor is None else norm * factor.to(norm.device)
 
 
 def _state_dtype(param: Tensor) -> torch.dtype:

@@ -38,7 +38,7 @@ def _encoder_class(family: Family, stock: Any) -> type[nn.Module]:
 
         def forward(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
             demand = kwargs.pop(padding.DEMAND_KEYWORD, self.standing_demand)
-            attention_mask, layout, packing = padding.plan(
+            attention_mask, layout, packing, unpacking = padding.plan(
                 self.layer, family, hidden_states, attention_mask, demand, kwargs
             )
             hidden_states = (
@@ -47,7 +47,7 @@ def _encoder_class(family: Family, stock: Any) -> type[nn.Module]:
             output = super().forward(hidden_states, attention_mask, *args, **kwargs, **{LAYOUT_KEYWORD: layout})
 
             last = output.last_hidden_state
-            last = layer.zero_padding(last, layout) if packing is None else packing.unpack(last)
+            last = layer.zero_padding(last, layout) if unpacking is None else unpacking.unpack(last)
             if demand is not None and demand.rows is not None:
                 last = last.flatten(0, 1).index_select(0, demand.rows.flatten()).unflatten(0, demand.rows.shape)
             output.last_hidden_state = last

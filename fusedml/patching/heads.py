@@ -86,7 +86,7 @@ def _state_demand(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tupl
     if (blocked and not settings.unpad) or "forward" in model.__dict__:
         return None
     if reads is Reads.FIRST:
-        return args, {**kwargs, DEMAND_KEYWORD: Demand(first=True, zeros=settings.unpad)}
+        return args, {**kwargs, DEMAND_KEYWORD: Demand(first=True, zeros=settings.unpad, only=not blocked)}
 
     given = _by_name(settings, args, kwargs)
     labels: Any = given.get("labels")
@@ -94,7 +94,7 @@ def _state_demand(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tupl
     demand = Demand(settings.head.picker is not None, labelled, settings.unpad)
     if settings.loss_only and not blocked and _needs_only_the_loss(model, settings, given):
         rows, labels = _labelled_rows(labels)
-        demand, place = demand._replace(rows=rows), settings.argument_names.index("labels")
+        demand, place = demand._replace(rows=rows, only=True), settings.argument_names.index("labels")
         if place < len(args):
             args = (*args[:place], labels, *args[place + 1 :])
         else:

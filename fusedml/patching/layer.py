@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fusedml.modules import blocks
+from fusedml.modules import attending, blocks
 from fusedml.modules.blocks import Sublayer
 from fusedml.modules.hooks import is_observed
 from fusedml.modules.packing import Packing, Sequences
@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     sequences: Sequences | None = None  # if the hidden states come packed
     padding: Tensor | None = None  # [batch, length, 1]: positions to return as zeros
     packing: Packing | None = None  # for each layer to pack by, if the hidden states between layers cannot be
+    last: tuple[nn.Module, Sequences] | None = None  # the last layer, and the tokens that are read of it
 
 
 def parts_of(layer: nn.Module, family: Family) -> Parts:
@@ -90,7 +91,15 @@ def forward(
     if layout.packing is not None and packing_obstacle(parts, family) is None:
         packed = _run(parts, family, layout.packing.pack(hidden), layout.packing.sequences, memory, kwargs)
         return layout.packing.unpack(packed)
-    return zero_padding(_run(parts, family, hidden, layout.sequences or mask, memory, kwargs), layout)
+    where = layout.last[1] if layout.last is not None and layout.last[0] is parts[""] else layout.sequences or mask
+    return zero_padding(_run(parts, family, hidden, where, memory, kwargs), layout)
+
+
+def is_causal(parts: Parts, family: Family, kwargs: dict[str, Any]) -> bool:
+    """For a call with no mask: transformers leaves out a purely causal one when SDPA will be told instead."""
+    core = parts[family.attention.core]
+    causal = core.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    return causal and core.config._attn_implementation == "sdpa"
 
 
 def zero_padding(hidden: Tensor, layout: Layout) -> Tensor:
@@ -105,14 +114,8 @@ def _run(
     memory: Tensor | None,
     kwargs: dict[str, Any],
 ) -> Tensor:
-    core, names = parts[family.attention.core], family.feed_forward
-    # transformers leaves out a purely causal mask when it knows that SDPA will be told instead.
-    causal = core.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
-    causal = causal and where is None and core.config._attn_implementation == "sdpa"
-
-    def feed_forward(x: Tensor) -> blocks.Unbiased:
-        return blocks.project(parts[names.down], blocks.activated(x, parts[names.up], parts[names.activation]))
-
+    names, causal = family.feed_forward, where is None and is_causal(parts, family, kwargs)
+    feed_forward = blocks.FeedForward(parts[names.up], parts[names.activation], parts[names.down])
     sublayers = [_attention(parts, family.attention, None, where, causal)]
     if memory is not None and family.cross_attention is not None:
         sublayers.append(_attention(parts, family.cross_attention, memory, kwargs.get("encoder_attention_mask"), False))
@@ -127,11 +130,11 @@ def _attention(parts: Parts, names: AttentionNames, memory: Tensor | None, where
         dropout = getattr(core, names.weights_dropout)
         dropout_p = getattr(dropout, "p", dropout)
 
-    def body(x: Tensor) -> blocks.Unbiased:
+    def body(x: Tensor) -> blocks.Branch:
         if memory is None:
-            heads = blocks.self_attention(x, projections, head_size, where, dropout_p, causal)
+            heads, x = attending.self_attention(x, projections, head_size, where, dropout_p, causal)
         else:
-            heads = blocks.cross_attention(x, memory, projections, head_size, where, dropout_p)
-        return blocks.project(parts[names.output], heads)
+            heads = attending.cross_attention(x, memory, projections, head_size, where, dropout_p)
+        return blocks.project(parts[names.output], heads, x)
 
     return Sublayer(body, None if names.dropout is None else parts[names.dropout], parts[names.norm])

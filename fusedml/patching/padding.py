@@ -15,6 +15,9 @@ from fusedml.patching.layer import Layout
 # A head's hook sends its Demand down under this name, so no state is kept between calls or shared by threads.
 DEMAND_KEYWORD = "fusedml_demand"
 
+# Under this many hidden values, picking the last layer's rows costs the host more time than it saves the device.
+_FEWEST_TO_PICK = {"cuda": 2**19, "cpu": 2**15}
+
 _REFUSAL = (
     "unpad=True would change this batch's result: {}. Pad on the right and label padding -100, or patch without unpad"
 )
@@ -27,26 +30,38 @@ class Demand(NamedTuple):
     labelled: Tensor | None = None  # [batch, length]
     zeros: bool = False  # unpad=True: padding is promised to be zero, so reading it is refused
     rows: Tensor | None = None  # loss_only=True: return only these of the flattened positions, in this shape
+    only: bool = False  # not even real tokens are read, unless they are first or labelled
+
+
+class Plan(NamedTuple):
+    mask: Any
+    layout: Layout = Layout()
+    into_layers: Packing | None = None
+    out_of_layers: Packing | None = None
 
 
 def plan(
     layers: nn.ModuleList, family: Family, hidden: Tensor, mask: Any, demand: Demand | None, kwargs: dict[str, Any]
-) -> tuple[Any, Layout, Packing | None]:
-    """Returns the layers' mask and layout, and the packing to apply around them all if there is one."""
+) -> Plan:
+    """The layers' mask and layout, and the packing to apply around them all if there is one."""
+    if mask is None and demand is not None and _worth_picking(layers, hidden, demand) and _can_be_read(hidden.detach()):
+        first = layer.parts_of(layers[0], family)
+        if obstacle(layers, family, None, kwargs) is None and not layer.is_causal(first, family, kwargs):
+            return _packed(layers, hidden, None, demand, torch.ones(hidden.shape[:2], dtype=torch.bool, device="cpu"))
     if not isinstance(mask, Tensor) or mask.ndim != 4:
-        return mask, Layout(), None
+        return Plan(mask)
     if not _can_be_read(mask):
-        return mask, _without_reading(mask, hidden, demand), None
+        return Plan(mask, _without_reading(mask, hidden, demand))
     real = _real_tokens(mask, hidden)
     if real is None:
         if demand is not None and demand.zeros:
             raise ValueError("unpad=True needs an attention_mask that hides padding and does nothing else")
-        return mask, Layout(), None
+        return Plan(mask)
 
     # The same values, with strides that tell the kernel that it may skip tiles of padding.
     by_key = mask[:, :, :1].expand_as(mask)
     if demand is None:
-        return by_key, Layout(), None
+        return Plan(by_key)
     wanted = _wanted(demand, real)
     if demand.zeros and bool((wanted & ~real).any()):
         first_is_padding = demand.first and not bool(real[:, 0].all())
@@ -55,12 +70,26 @@ def plan(
     # An additive mask that hides every key of a sequence is a bias, which packing would not reproduce.
     exact = demand.zeros or not mask.is_floating_point() or bool(real.any(1).all())
     if exact and obstacle(layers, family, mask, kwargs) is None:
-        packing = Packing.from_mask(real, wanted, hidden.device)
-        return by_key, Layout(packing.sequences), packing
+        return _packed(layers, hidden, by_key, demand, real)
     if not demand.zeros:
-        return by_key, Layout(), None
+        return Plan(by_key)
     in_each_layer = None if _interposed(layers, family) else Packing.from_mask(real, None, hidden.device)
-    return by_key, Layout(None, ~real.to(hidden.device)[..., None], in_each_layer), None
+    return Plan(by_key, Layout(None, ~real.to(hidden.device)[..., None], in_each_layer))
+
+
+def _packed(layers: nn.ModuleList, hidden: Tensor, mask: Tensor | None, demand: Demand, real: Tensor) -> Plan:
+    wanted = _wanted(demand, real)
+    packing = Packing.from_mask(real, wanted, hidden.device)
+    if not _worth_picking(layers, hidden, demand):
+        return Plan(mask, Layout(packing.sequences), packing, packing)
+    read = packing.narrowed(wanted.to(hidden.device))
+    return Plan(mask, Layout(packing.sequences, last=(layers[-1], read.sequences)), packing, read)
+
+
+def _worth_picking(layers: nn.ModuleList, hidden: Tensor, demand: Demand) -> bool:
+    if not demand.only or hidden.numel() < _FEWEST_TO_PICK.get(hidden.device.type, 0):
+        return False
+    return len(layers) > 0 and sum(each is layers[-1] for each in layers) == 1  # a layer may be used twice
 
 
 def obstacle(layers: nn.ModuleList, family: Family, mask: Tensor | None, kwargs: dict[str, Any]) -> str | None:

@@ -20,6 +20,8 @@ def adamw_step(
     masters: list[Tensor],
     lr: Tensor | float,
     grad_factor: Tensor | None,
+    grad_norm: Tensor | None,
+    max_grad_norm: float,
     skip: Tensor | None,
     beta_1: float,
     beta_2: float,
@@ -30,6 +32,9 @@ def adamw_step(
         # A parameter that is not its master's rounding has been overwritten since, and the new value stands.
         torch.where(master.to(param.dtype) == param, master, param, out=master)
     grads = [grad.to(means[0].dtype) for grad in grads]
+    if grad_norm is not None:
+        clip = (max_grad_norm / (grad_norm + 1e-6)).clamp(max=1)
+        grad_factor = clip if grad_factor is None else clip * grad_factor
     if grad_factor is not None:
         grads = [grad * grad_factor for grad in grads]
     adamw(

@@ -10,42 +10,55 @@ from fusedml.reference.tracing import is_traced
 
 def varlen_attention(
     projections: list[Tensor],
+    cu_queries: Tensor,
     cu_seqlens: Tensor,
     key_counts: Tensor | None,
     max_seqlen: int,
     dropout_p: float,
     causal: bool,
 ) -> Tensor:
-    tokens, heads, dim = projections[0].shape[0], *projections[0].shape[-2:]
-    starts, lengths = cu_seqlens[:-1].long(), cu_seqlens.diff().long()
+    queries, heads, dim = projections[0].shape[0], *projections[0].shape[-2:]
+    tokens, lengths, crosses = projections[-1].shape[0], cu_seqlens.diff().long(), len(projections) == 2
     groups = _group_by_length(lengths, max_seqlen)
-    if key_counts is None and _is_one_dense_batch(groups, lengths, tokens):
+    if key_counts is None and not crosses and _is_one_dense_batch(groups, lengths, tokens):
         batch = [projection.unflatten(0, (-1, groups[0][1])) for projection in projections]
         return dense_attention(batch, None, dim**-0.5, dropout_p, causal).flatten(0, 1)
 
-    qkv = projections[0] if len(projections) == 1 else torch.stack(projections, dim=1)
-    key_counts = lengths if key_counts is None else torch.minimum(key_counts, lengths)
-    if tokens == 0 or not groups:
-        return qkv[:, 0].masked_fill(qkv.new_ones((), dtype=torch.bool), 0)
+    joint = torch.stack(projections, dim=1) if len(projections) == 3 else projections[-1]
+    if tokens == 0 or queries == 0 or not groups:
+        return (projections[0] + joint[:0].sum() if crosses else joint[:, 0]).masked_fill(lengths.new_ones(()) > 0, 0)
+    batches, destinations = _padded(joint, cu_seqlens, groups)
+    inputs = [[batch] for batch in batches]
+    if crosses:
+        counts = cu_queries.diff()
+        most = [queries if torch.compiler.is_compiling() else int(counts[members].max()) for members, _ in groups]
+        query_groups = [(members, max(count, 1)) for (members, _), count in zip(groups, most, strict=True)]
+        query_batches, destinations = _padded(projections[0], cu_queries, query_groups)
+        inputs = [[q, *kv.unbind(2)] for q, kv in zip(query_batches, batches, strict=True)]
 
-    # All groups share one gather and one scatter, since each costs a pass over every token in backward.
-    sources, destinations, masks = [], [], []
+    key_counts, outputs = lengths if key_counts is None else torch.minimum(key_counts, lengths), []
+    for (members, length), batch in zip(groups, inputs, strict=True):
+        position = torch.arange(length, device=joint.device)
+        visible = position < key_counts[members, None, None, None]
+        mask = visible & (position <= position[:, None]) if causal else visible
+        outputs.append(dense_attention(batch, mask, dim**-0.5, dropout_p, False).flatten(0, 1))
+    out = outputs[0].new_zeros((queries + 1, heads, dim))
+    return out.index_copy_(0, destinations, torch.cat(outputs))[:queries]
+
+
+def _padded(packed: Tensor, cu_seqlens: Tensor, groups: list[tuple[Tensor, int]]) -> tuple[list[Tensor], Tensor]:
+    """Each group as a dense batch, and each of their rows' place in `packed`. Padding's is one past the end."""
+    starts, lengths, tokens = cu_seqlens[:-1].long(), cu_seqlens.diff(), packed.shape[0]
+    sources, places = [], []
     for members, length in groups:
-        position = torch.arange(length, device=qkv.device)
+        position = torch.arange(length, device=packed.device)
         slot, real = starts[members, None] + position, position < lengths[members, None]
         sources.append(torch.where(real, slot, slot[:, :1].clamp(max=tokens - 1)).flatten())
-        destinations.append(torch.where(real, slot, tokens).flatten())
-        visible = position < key_counts[members, None, None, None]
-        masks.append(visible & (position <= position[:, None]) if causal else visible)
-
-    gathered = qkv.index_select(0, torch.cat(sources)).split([source.shape[0] for source in sources])
-    outputs = [
-        dense_attention([rows.unflatten(0, (-1, mask.shape[-1]))], mask, dim**-0.5, dropout_p, False).flatten(0, 1)
-        for rows, mask in zip(gathered, masks, strict=True)
-    ]
-    # Padding goes to one spare row at the end.
-    out = outputs[0].new_zeros((tokens + 1, heads, dim))
-    return out.index_copy_(0, torch.cat(destinations), torch.cat(outputs))[:tokens]
+        places.append(torch.where(real, slot, tokens).flatten())
+    # All groups share one gather and one scatter, since each costs a pass over every token in backward.
+    gathered = packed.index_select(0, torch.cat(sources)).split([source.shape[0] for source in sources])
+    batches = [rows.unflatten(0, (-1, length)) for rows, (_, length) in zip(gathered, groups, strict=True)]
+    return batches, torch.cat(places)
 
 
 def _group_by_length(lengths: Tensor, max_seqlen: int) -> list[tuple[Tensor, int]]:

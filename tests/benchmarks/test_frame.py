@@ -98,6 +98,7 @@ def test_the_committed_report_is_that_of_the_committed_results(tmp_path):
 
 
 def test_every_tunable_kernel_has_a_search():
+    import fusedml.kernels.fusions  # noqa: F401
     from fusedml.kernels.settings import Tunable
 
     modules = [module for name, module in sys.modules.items() if name.startswith("fusedml.kernels.")]
@@ -122,8 +123,11 @@ def test_a_tuned_table_overrules_the_rule_for_its_gpu_and_problem(tmp_path, monk
 def test_the_profile_counts_a_step_without_a_gpu():
     output = run_python("-m", "benchmarks.profile", CUDA_VISIBLE_DEVICES="")
     [forward] = [line.split() for line in output.splitlines() if "attention_forward" in line]
-    # Four layers, each with two products over 32,768 tokens, 128 keys and 256 features.
-    assert (forward[1], forward[-1]) == ("4", f"{4 * 2 * 2 * 32768 * 128 * 256 / 1e9:.1f}")
+    # Two products over 128 keys and 256 features, for every token in three layers and for the targets in the last.
+    assert (forward[1], forward[-1]) == ("4", f"{2 * 2 * (3 * 32768 + 4915) * 128 * 256 / 1e9:.1f}")
+    [total] = [line.replace(",", "").split() for line in output.splitlines() if " total " in line]
+    assert int(total[1]) < 120
+    assert float(total[-2]) < 4500
 
 
 def test_a_crashed_kernel_does_not_hide_the_other_results(tmp_path):

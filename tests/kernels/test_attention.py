@@ -5,12 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fusedml.functional import varlen_attention, varlen_qkv_attention
+import fusedml
+from fusedml.functional import varlen_attention, varlen_cross_attention, varlen_qkv_attention
 from tests.support import DEVICE, DTYPES
 from tests.support.accuracy import assert_accurate, output_and_gradients, randn
 
 pytestmark = pytest.mark.usefixtures("launches")
-KERNELS = ("attention_forward", "attention_query_gradient", "attention_key_gradient")
+KERNELS = ("attention_forward", "attention_key_gradient")
 
 
 def offsets(lengths, dtype=torch.int32):
@@ -61,12 +62,58 @@ def test_any_packing(lengths, spare, causal):
     check([*lengths, 5], torch.float16, heads=1, spare=spare, is_causal=causal)
 
 
-def test_tokens_past_key_counts_attend_but_are_not_attended_to():
-    check([70, 5, 9], key_counts=torch.tensor([3, 5, 0], device=DEVICE))
+@pytest.mark.parametrize(
+    ("longest", "dtype", "passes"),
+    [(64, torch.float16, 1), (64, torch.float32, 2), (128, torch.bfloat16, 1), (129, torch.bfloat16, 2)],
+)
+def test_backward_is_one_pass_if_a_tile_holds_the_keys(longest, dtype, passes, launches):
+    check([longest, 0, 17], dtype, heads=1, spare=200)
+    assert len(launches) == 1 + passes
 
 
-def test_slots_after_the_last_sequence_are_zero_whatever_they_hold():
-    qkv = randn(8, 3, 2, 16)
+def test_too_low_a_max_seqlen_cannot_pass_for_right():
+    from fusedml import kernels
+
+    cu_seqlens = offsets([70])
+    results, _ = output_and_gradients(
+        lambda qkv: kernels.varlen_attention([qkv], cu_seqlens, cu_seqlens, None, 64, 0.0, False),
+        {"qkv": randn(70, 3, 1, 16).half()},
+    )
+    assert results["qkv"][:, 0].isnan().all()
+
+
+@given(
+    counts=st.lists(st.tuples(st.integers(0, 70), st.integers(0, 140)), min_size=1, max_size=3), spare=st.integers(0, 3)
+)
+def test_other_queries_than_the_keys(counts, spare):
+    queries, keys = zip(*counts, (1, 2), strict=True)
+    cu_queries, cu_seqlens = offsets(queries), offsets(keys)
+
+    def plain(q, kv):
+        outputs = []
+        for own, others in zip(q[: sum(queries)].split(queries), kv[: sum(keys)].split(keys), strict=True):
+            outputs.append((own[:, 0] @ others[:, 0, 0].T / 4).softmax(-1) @ others[:, 1, 0])
+        return torch.cat([*outputs, q.new_zeros(spare, 16)])[:, None]
+
+    def ours(q, kv):
+        return varlen_cross_attention(q, kv, cu_queries, cu_seqlens, max(keys))
+
+    inputs = {"q": randn(sum(queries) + spare, 1, 16), "kv": randn(sum(keys) + spare, 2, 1, 16)}
+    assert_accurate(ours, inputs, KERNELS, plain)
+    assert_accurate(ours, {name: tensor.half() for name, tensor in inputs.items()}, KERNELS, plain)
+    with fusedml.use_backend("reference"):
+        expected, grad = output_and_gradients(plain, inputs)
+        torch.testing.assert_close(output_and_gradients(ours, inputs, grad)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_tokens_past_key_counts_attend_but_are_not_attended_to(dtype):
+    check([70, 5, 9], dtype, key_counts=torch.tensor([3, 5, 0], device=DEVICE))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_slots_after_the_last_sequence_are_zero_whatever_they_hold(dtype):
+    qkv = randn(8, 3, 2, 16, dtype=dtype)
     qkv[5:] = torch.nan
     results, _ = output_and_gradients(lambda qkv: varlen_qkv_attention(qkv, offsets([3, 2]), 3), {"qkv": qkv})
     for result in results.values():
@@ -92,6 +139,7 @@ def test_large_scores():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.usefixtures("either_attention_backward")
 def test_dropout_uses_one_mask_forward_and_backward(dtype, causal):
     lengths, p = [70, 19], 0.3
     cu_seqlens, keep = offsets(lengths), dropout_mask(lengths, 2, p, dtype)
@@ -134,6 +182,7 @@ def test_bad_offsets_that_the_host_cannot_see_stay_in_bounds(cu_seqlens, launche
 
     cu_seqlens = torch.tensor(cu_seqlens, device=DEVICE)
     output_and_gradients(
-        lambda qkv: kernels.varlen_attention([qkv], cu_seqlens, None, 4, 0.0, False), {"qkv": randn(20, 3, 1, 16)}
+        lambda qkv: kernels.varlen_attention([qkv], cu_seqlens, cu_seqlens, None, 4, 0.0, False),
+        {"qkv": randn(20, 3, 1, 16).half()},
     )
     assert tuple(launches) == KERNELS

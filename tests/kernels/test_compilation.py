@@ -43,10 +43,12 @@ def test_new_token_counts_and_lengths_compile_nothing_new(compiler, name):
     sizes = [{"tokens": tokens} for tokens in (512, 1, 17, 4096, 70_001, 2**24)]
     known = sizes[:1]
     if name == "attention":
+        known += [{"length": 64}, {"length": 129}]  # backward has a kernel for each size of tile that holds the keys
+        sizes += known
         sizes += [{"length": length} for length in range(1, 513, 7)]
     if name == "dense_attention":
         # Triton specialises on whether a stride is 1, a multiple of 16, or neither. The mask's is the length.
-        known += [{"length": 1}, {"length": 3}]
+        known += [{"length": length} for length in (1, 3, 64, 67, 131, 144)]
         sizes += known + [{"length": length} for length in range(1, 513, 7)]
     first = compiler(count_compilations, name, known)
     assert compiler(count_compilations, name, sizes) == first > 0

@@ -11,7 +11,7 @@ from tests.support import DEVICE, DTYPES
 from tests.support.accuracy import FLOOR, assert_accurate, output_and_gradients, randn
 
 pytestmark = pytest.mark.usefixtures("launches")
-KERNELS = ("attention_forward", "attention_query_gradient", "attention_key_gradient")
+KERNELS = ("attention_forward", "attention_key_gradient")
 
 
 def make_inputs(queries=70, keys=67, dtype=torch.float32, leading=(2, 2), key_leading=None, dim=16, value_dim=16):
@@ -37,6 +37,7 @@ def random_mask(*shape):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(2, 1, 1, 67), (70, 67)], ids=["by key", "by pair"])
 @pytest.mark.parametrize("learned", [False, True], ids=["boolean", "learned bias"])
+@pytest.mark.usefixtures("either_attention_backward")
 def test_masks(dtype, shape, learned):
     inputs = make_inputs(dtype=dtype, leading=(2, 1))
     if learned:
@@ -66,6 +67,7 @@ def test_cross_attention(queries, keys, causal):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.usefixtures("either_attention_backward")
 def test_grouped_heads_with_a_mask_for_each_head(dtype):
     inputs = make_inputs(9, 70, dtype, leading=(2, 4), key_leading=(2, 2))
     mask = torch.arange(70, device=DEVICE) < torch.tensor([70, 3, 66, 9], device=DEVICE)[:, None, None]

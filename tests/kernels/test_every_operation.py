@@ -80,6 +80,7 @@ def test_double_backward_raises(make):
 @every_operation
 def test_autocast_gives_the_dtypes_of_the_reference(make):
     call = make(9, torch.float32, 0.0)
+    call.inputs = {name: tensor.float() for name, tensor in call.inputs.items()}
     with torch.autocast(DEVICE.type, torch.bfloat16):
         ours, grad = output_and_gradients(call.run, call.inputs)
         with fusedml.use_backend("reference"):

@@ -56,13 +56,26 @@ def embedding(dtype):
 
 
 def loss(dtype, width):
-    rows, classes = size(1229, 9), size(30522, 30)
+    rows, classes = size(4915, 9), size(30522, 30)
     target = torch.randint(classes, (rows,), device=DEVICE)
     inputs = {"hidden": randn(rows, width, dtype=dtype), "bias": randn(classes, dtype=dtype)}
     inputs["weight"] = randn(classes, width, dtype=dtype, scale=width**-0.5)
     return Call(
-        functools.partial(functional.linear_cross_entropy, target=target, reduction="none"), inputs, "logit_gradient"
+        functools.partial(functional.linear_cross_entropy, target=target, reduction="none"), inputs, "logit_statistics"
     )
+
+
+def sublayers(dtype, width):
+    def run(x, qkv, out, up, down, **vectors):
+        a, b, c, d, e = vectors.values()
+        y, x = functional.joint_linear(x, qkv.unbind(), [a] * 3)
+        x = functional.linear_add_layer_norm(y[:, :width] * y[:, width:-width] + y[:, -width:], out, b, x, c, d)
+        return functional.feed_forward_layer_norm(x, up, None, down, e, c, d)
+
+    shapes = {"qkv": (3, width, width), "out": (width, width), "up": (4 * width, width), "down": (width, 4 * width)}
+    inputs = {name: randn(*shape, dtype=dtype, scale=shape[-1] ** -0.5) for name, shape in shapes.items()}
+    inputs |= {"x": randn(size(32771, 3), width, dtype=dtype)} | {name: randn(width, dtype=dtype) for name in "abcde"}
+    return Call(run, inputs, "layer_norm_backward" if dtype == torch.float32 else "feed_forward_backward")
 
 
 CALLS = [
@@ -74,6 +87,8 @@ CALLS = [
     (layer_norm, 8192, 768),
     (layer_norm, 2048, 4096),
     (bias_gelu, 8192, 3072),
+    (sublayers, 128),
+    (sublayers, 256),
     (embedding,),
     (loss, 256),
     (loss, 768),

@@ -19,8 +19,13 @@ CLASSIFIER = "BertForSequenceClassification"
 @pytest.fixture
 def rows(monkeypatch):
     """The number of rows in each feed-forward block that runs fused."""
-    seen, activated = [], blocks.activated
-    monkeypatch.setattr(blocks, "activated", lambda x, *rest: seen.append(x[..., 0].numel()) or activated(x, *rest))
+    seen, post_norm = [], blocks.post_norm
+
+    def count(x, body, *rest):
+        seen.extend([x[..., 0].numel()] * isinstance(body, blocks.FeedForward))
+        return post_norm(x, body, *rest)
+
+    monkeypatch.setattr(blocks, "post_norm", count)
     return seen
 
 
@@ -204,3 +209,44 @@ def test_loss_only_leaves_positional_arguments_where_hooks_expect_them():
     pair[0].register_forward_hook(lambda _, args, output: seen.append(args[0]))
     assert_twins(*pair, lambda model: model(batch["input_ids"], batch["attention_mask"], None, batch["labels"]).loss)
     assert seen[0] is batch["input_ids"]
+
+
+@pytest.fixture
+def _picking(monkeypatch):
+    monkeypatch.setattr("fusedml.patching.padding._FEWEST_TO_PICK", {})
+
+
+@pytest.mark.usefixtures("_picking", "either_backend")
+@pytest.mark.parametrize("name", [CLASSIFIER, "RobertaForMultipleChoice", "DistilBertForSequenceClassification"])
+@pytest.mark.parametrize("mask", [RIGHT, ANYWHERE, [[1] * 7] * 4], ids=["right", "anywhere", "no padding"])
+def test_a_classifier_s_last_layer_runs_on_first_tokens_alone(name, mask, rows):
+    batch = batch_for(name, mask)
+    assert_twins(*patched_and_stock(name), lambda model: model(**batch))
+    assert rows[-1] == 4 < rows[0]
+
+
+@pytest.mark.usefixtures("_picking")
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "BertForPreTraining"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_loss_only_runs_the_last_layer_on_labelled_tokens_alone(name, checkpointing, rows):
+    pair, batch = patched_and_stock(name, loss_only=True), batch_for(name, ANYWHERE)
+    for model in pair * checkpointing:
+        model.gradient_checkpointing_enable()
+    assert_twins(*pair, lambda model: model(**batch).loss)
+    read = batch["labels"] != -100
+    read[:, 0] |= name == "BertForPreTraining"
+    assert rows[1] == read.sum()
+
+
+@pytest.mark.usefixtures("_picking")
+@pytest.mark.parametrize("change", ["repeated layer", "causal", "hidden states", "adapter"])
+def test_picking_rows_changes_no_result(change):
+    pair, batch = patched_and_stock(CLASSIFIER), batch_for(CLASSIFIER, [[1] * 7] * 4)
+    options = {"causal": {"is_causal": True}, "hidden states": {"output_hidden_states": True}}.get(change, {})
+    for model in pair:
+        layers = model.bert.encoder.layer
+        if change == "repeated layer":
+            layers[0] = layers[1]
+        if change == "adapter":
+            layers[1].attention.self.key.weight.requires_grad_(False)
+    assert_twins(*pair, lambda model: model(**batch, **options))

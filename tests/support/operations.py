@@ -1,5 +1,6 @@
 """A small call of every differentiable operation, for the tests that all of them must pass."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -109,7 +110,64 @@ def cross_entropy(rows, dtype, dropout_p):
     )
 
 
+def cross_attention(rows, dtype, dropout_p):
+    cu_queries, cu_seqlens = (torch.tensor([0, end // 3, end], device=DEVICE) for end in (rows, 7))
+    return Call(
+        lambda q, kv: functional.varlen_cross_attention(q, kv, cu_queries, cu_seqlens, 64, dropout_p),
+        {"q": randn(rows, 2, 16, dtype=dtype), "kv": randn(7, 2, 2, 16, dtype=dtype)},
+        "attention_forward",
+    )
+
+
+def _fused(make):
+    """The kernels that fuse across products take only half precision."""
+
+    @functools.wraps(make)
+    def in_half_precision(rows, dtype, dropout_p):
+        return make(rows, torch.float16 if dtype == torch.float32 else dtype, dropout_p)
+
+    return in_half_precision
+
+
+@_fused
+def joint_linear(rows, dtype, dropout_p):
+    return Call(
+        lambda x, a, b, a_bias, b_bias: torch.cat(functional.joint_linear(x, [a, b], [a_bias, b_bias]), dim=1),
+        {"x": randn(rows, 24, dtype=dtype)}
+        | {name: randn(20, 24, dtype=dtype) for name in "ab"}
+        | {name: randn(20, dtype=dtype) for name in ("a_bias", "b_bias")},
+        "joint_linear",
+    )
+
+
+@_fused
+def linear_add_layer_norm(rows, dtype, dropout_p):
+    shapes = {"x": (rows, 20), "weight": (24, 20), "bias": (24,), "residual": (rows, 24)}
+    return Call(
+        lambda x, weight, bias, residual: functional.linear_add_layer_norm(
+            x, weight, bias, residual, None, None, dropout_p=dropout_p
+        ),
+        {name: randn(*shape, dtype=dtype) for name, shape in shapes.items()},
+        "linear_norm_forward",
+    )
+
+
+@_fused
+def feed_forward_layer_norm(rows, dtype, dropout_p):
+    shapes = {"x": (rows, 24), "up": (40, 24), "up_bias": (40,), "down": (24, 40), "weight": (24,)}
+    return Call(
+        lambda x, up, up_bias, down, weight: functional.feed_forward_layer_norm(
+            x, up, up_bias, down, None, weight, None, 1e-5, dropout_p, "gelu", dropout_p
+        ),
+        {name: randn(*shape, dtype=dtype, scale=0.5) for name, shape in shapes.items()},
+        "feed_forward",
+    )
+
+
 WITH_DROPOUT = [
+    cross_attention,
+    linear_add_layer_norm,
+    feed_forward_layer_norm,
     masked_attention,
     add_layer_norm_with_sum,
     bias_relu,
@@ -118,4 +176,4 @@ WITH_DROPOUT = [
     add_layer_norm,
     embedding,
 ]
-EVERY_OPERATION = [*WITH_DROPOUT, layer_norm, bias_gelu, cross_entropy, linear_cross_entropy]
+EVERY_OPERATION = [*WITH_DROPOUT, joint_linear, layer_norm, bias_gelu, cross_entropy, linear_cross_entropy]

@@ -4,17 +4,25 @@ Each workload makes its inputs, and returns a function that runs it and returns 
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import combinations, product
+from unittest import mock
 
 import torch
 
 from fusedml import functional, optim
+from fusedml.functional import sublayers
 from tests.support import DTYPES
 
 
 def _random(*shape, dtype, present=True, scale=1.0):
     return (scale * torch.randn(shape)).to(dtype).requires_grad_() if present else None
+
+
+def _as_under_autocast(mixed, dtype):
+    """Lets a float32 residual stream meet half-precision weights. The meta device has no autocast of its own."""
+    return mock.patch.object(sublayers, "product_dtype", return_value=dtype) if mixed else nullcontext()
 
 
 def _with_backward(operation, *inputs):
@@ -80,6 +88,43 @@ def bias_activation(dtype, width=1024, kind="none", bias=True, dropout=0.0, toke
     )
 
 
+def joint_linear(dtype, width=256, layers=3, bias=True, mixed=False, tokens=32768):
+    def operation(x, *parameters):
+        with _as_under_autocast(mixed, dtype):
+            y, residual = functional.joint_linear(x, parameters[:layers], parameters[layers:] or None)
+        return y[:, :width] + residual
+
+    weights = [_random(width, width, dtype=dtype, scale=width**-0.5) for _ in range(layers)]
+    biases = [_random(width, dtype=dtype) for _ in range(layers * bias)]
+    return _with_backward(operation, _random(tokens, width, dtype=torch.float32 if mixed else dtype), *weights, *biases)
+
+
+def linear_norm(dtype, width=256, dropout=0.1, bias=True, mixed=False, tokens=32768):
+    return _with_backward(
+        lambda *inputs: functional.linear_add_layer_norm(*inputs, dropout_p=dropout),
+        _random(tokens, width, dtype=dtype),
+        _random(width, width, dtype=dtype, scale=width**-0.5),
+        _random(width, dtype=dtype, present=bias),
+        _random(tokens, width, dtype=torch.float32 if mixed else dtype),
+        *(_random(width, dtype=dtype, present=bias) for _ in range(2)),
+    )
+
+
+def feed_forward(dtype, width=256, dropout=(0.1, 0.0), activation="gelu", bias=True, mixed=False, tokens=32768):
+    def operation(*inputs):
+        with _as_under_autocast(mixed, dtype):
+            return functional.feed_forward_layer_norm(*inputs, 1e-5, dropout[0], activation, dropout[1])
+
+    return _with_backward(
+        operation,
+        _random(tokens, width, dtype=torch.float32 if mixed else dtype),
+        _random(4 * width, width, dtype=dtype, scale=width**-0.5),
+        _random(4 * width, dtype=dtype, present=bias),
+        _random(width, 4 * width, dtype=dtype, scale=width**-0.5),
+        *(_random(width, dtype=dtype, present=bias) for _ in range(3)),
+    )
+
+
 def cross_entropy(dtype, classes=30522, spatial=False, weighted=False, smoothing=0.0, tokens=4096):
     rest = (tokens,) if spatial else ()
     target = torch.randint(classes, (2 if spatial else tokens, *rest))
@@ -131,19 +176,29 @@ class Workload:
     real_sizes: list[dict]
 
 
-_EITHER = (False, True)
+_EITHER, _HALF = (False, True), DTYPES[1:]
+_NARROW_MODELS = [{}, {"width": 128}, {"mixed": True}]
 WORKLOADS = {
     workload.build.__name__: workload
     for workload in (
         Workload(
             attention,
-            {"dim": (1, 64, 80, 256), "heads": (1, 4), "length": (128, 1024), "dropout": (0.0, 0.1)}
+            {"dim": (1, 64, 80, 256), "heads": (1, 4), "length": (64, 128, 1024), "dropout": (0.0, 0.1)}
             | {"causal": _EITHER, "padded": _EITHER},
-            [{}, {"dropout": 0.0}, {"dim": 32}, {"length": 4096, "dropout": 0.0}, {"dim": 128}, {"dim": 256}],
+            [
+                {},
+                {"dropout": 0.0},
+                {"dim": 32},
+                {"length": 64},
+                {"length": 512},
+                {"length": 4096, "dropout": 0.0},
+                {"dim": 128},
+                {"dim": 256},
+            ],
         ),
         Workload(
             dense_attention,
-            {"dim": (64, 128, 256), "group": (1, 4), "length": (1, 1000), "dropout": (0.0, 0.1), "causal": _EITHER}
+            {"dim": (64, 128, 256), "group": (1, 4), "length": (1, 100, 1000), "dropout": (0.0, 0.1), "causal": _EITHER}
             | {"mask": (None, "padding", "additive padding", "boolean", "learned")},
             [{}, {"mask": "boolean"}, {"mask": "learned"}, {"mask": None, "length": 4096, "dropout": 0.0}],
         ),
@@ -164,6 +219,22 @@ WORKLOADS = {
             [{"width": 1024}, {"width": 3072, "kind": "tanh"}],
         ),
         Workload(
+            joint_linear,
+            {"dtype": _HALF, "width": (1, 256), "layers": (1, 3), "bias": _EITHER, "mixed": _EITHER},
+            _NARROW_MODELS,
+        ),
+        Workload(
+            linear_norm,
+            {"dtype": _HALF, "width": (1, 256), "dropout": (0.0, 0.1), "bias": _EITHER, "mixed": _EITHER},
+            _NARROW_MODELS,
+        ),
+        Workload(
+            feed_forward,
+            {"dtype": _HALF, "width": (1, 256), "dropout": ((0.0, 0.0), (0.1, 0.1)), "activation": ("gelu", "relu")}
+            | {"bias": _EITHER, "mixed": _EITHER},
+            [*_NARROW_MODELS, {"dropout": (0.1, 0.1), "activation": "relu"}],
+        ),
+        Workload(
             embedding,
             {"width": (1, 768), "dropout": (0.0, 0.1), "sizes": ((30522, 512, 2), (1,))}
             | {"ids": (torch.int32, torch.int64)},
@@ -171,7 +242,7 @@ WORKLOADS = {
         ),
         Workload(
             linear_cross_entropy,
-            {"width": (1, 768), "classes": (1, 30522), "bias": _EITHER, "smoothing": (0.0, 0.1)},
+            {"width": (1, 256, 768), "classes": (1, 30522), "bias": _EITHER, "smoothing": (0.0, 0.1)},
             [{"width": 256}, {"width": 768}],
         ),
         Workload(adamw, {"amsgrad": _EITHER, "clip": (None, 1.0), "scaled": _EITHER, "offset": (0, 1)}, [{}]),

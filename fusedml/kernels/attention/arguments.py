@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedml.kernels.launch import ceil_div, dot_precision, power_of_two
+from fusedml.kernels.launch import ceil_div, dot_precision, padded_for_dot
 
 RUN_TIME_SIZES = ["sequences", "tokens", "key_tokens", "heads"]
 
 
 def split_projections(projections: list[Tensor]) -> Sequence[Tensor]:
-    return projections[0].unbind(-3) if len(projections) == 1 else projections
+    return projections if len(projections) == 3 else (*projections[:-1], *projections[-1].unbind(-3))
 
 
 def empty_in_order_of(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -33,7 +33,7 @@ def _is_by_key(mask: Tensor) -> bool:
 
 
 def _padded_dim(q: Tensor, v: Tensor) -> int:
-    return power_of_two(max(q.shape[-1], v.shape[-1], 16))  # 16 is the smallest side that tl.dot takes
+    return padded_for_dot(max(q.shape[-1], v.shape[-1]))
 
 
 def problem(q: Tensor, v: Tensor, mask: Tensor | None, longest: int, dropout_p: float) -> dict[str, int]:
@@ -44,23 +44,23 @@ def problem(q: Tensor, v: Tensor, mask: Tensor | None, longest: int, dropout_p: 
     }
 
 
-def grid(owned: Tensor, cu_seqlens: Tensor | None, tile_length: int) -> tuple[int]:
+def grid(owned: Tensor, offsets: list[Tensor], tile_length: int) -> tuple[int]:
     """A program for each head and tile of `owned`'s tokens, in the order that `locate` expects."""
     tokens, heads, _ = owned.shape[-3:]
-    if cu_seqlens is None:
+    if not offsets:
         return (owned.shape[0] * heads * ceil_div(tokens, tile_length),)
-    return ((tokens // tile_length + cu_seqlens.shape[0]) * heads,)
+    return ((tokens // tile_length + offsets[0].shape[0]) * heads,)
 
 
 def shared_arguments(
-    q: Tensor, v: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, key_counts: Tensor | None,
+    q: Tensor, v: Tensor, mask: Tensor | None, offsets: list[Tensor], key_counts: Tensor | None,
     seed: Tensor | None, scale: float, dropout_p: float, causal: bool,
 ) -> dict[str, Any]:
     (tokens, heads, dim), (key_tokens, key_heads, value_dim) = q.shape[-3:], v.shape[-3:]
     return {
         "mask": None if mask is None else (mask, *mask.stride()),
-        "cu_seqlens_ptr": cu_seqlens, "key_counts_ptr": key_counts, "seed_ptr": seed,
-        "sequences": q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1,
+        "offsets": tuple(offsets) or None, "key_counts_ptr": key_counts, "seed_ptr": seed,
+        "sequences": offsets[0].shape[0] - 1 if offsets else q.shape[0],
         "tokens": tokens, "key_tokens": key_tokens, "heads": heads, "scale": scale, "dropout_p": dropout_p,
         "GROUP": heads // max(key_heads, 1), "DIM": dim, "VALUE_DIM": value_dim, "BLOCK_DIM": _padded_dim(q, v),
         "CAUSAL": causal, "BIASED": mask is not None and mask.is_floating_point(),

@@ -11,22 +11,22 @@ from fusedml.kernels.attention import arguments
 from fusedml.kernels.attention.scores import fold_scores, keys_for_queries, mask_scores, store_statistics
 from fusedml.kernels.attention.tiles import first_statistic, load_tokens, locate, select, store_tokens
 from fusedml.kernels.launch import launcher
-from fusedml.kernels.pieces.dropout import keep_in_scores, keep_scale
+from fusedml.kernels.pieces.dropout import keep_in_product, keep_scale
 from fusedml.kernels.settings import Gpu, Settings, Tunable, gpu_of
 
 
 @triton.jit(do_not_specialize=arguments.RUN_TIME_SIZES)
 def _attention_forward_kernel(q_matrix, k_matrix, v_matrix, out_matrix, stats_ptr,
-                              mask, cu_seqlens_ptr, key_counts_ptr, seed_ptr,
+                              mask, offsets, key_counts_ptr, seed_ptr,
                               sequences, tokens, key_tokens, heads, scale, dropout_p,
                               GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
                               BIASED: tl.constexpr, MASK_BY_KEY: tl.constexpr, PRECISION: tl.constexpr,
                               BLOCK_DIM: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr):
-    first_query, head, sequence, place, queries, _, visible = locate(
-        cu_seqlens_ptr, key_counts_ptr, sequences, tokens, key_tokens, tokens, heads, BLOCK_QUERIES)
+    first_query, head, sequence, place, key_place, queries, _, visible = locate(
+        offsets, key_counts_ptr, sequences, tokens, key_tokens, heads, False, BLOCK_QUERIES)
     if first_query >= queries:
         return
-    k_view, v_view = select(k_matrix, place, head // GROUP), select(v_matrix, place, head // GROUP)
+    k_view, v_view = select(k_matrix, key_place, head // GROUP), select(v_matrix, key_place, head // GROUP)
     query, key = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_KEYS)
     if seed_ptr is not None:
         seed = tl.load(seed_ptr)
@@ -44,7 +44,7 @@ def _attention_forward_kernel(q_matrix, k_matrix, v_matrix, out_matrix, stats_pt
                              first_key, key[None, :], visible, BLOCK_KEYS, CAUSAL, BIASED, MASK_BY_KEY)
         weights, shrink, row_max, row_sum = fold_scores(scores, scale, row_max, row_sum, BIASED)
         if seed_ptr is not None:
-            keep = keep_in_scores(seed, dropout_p, sequence * heads + head, first_query, query[:, None],
+            keep = keep_in_product(seed, dropout_p, sequence * heads + head, first_query, query[:, None],
                                   first_key, key[None, :])
             weights = tl.where(keep, weights, 0.0)
         v = load_tokens(v_view, first_key, visible, BLOCK_KEYS, VALUE_DIM, BLOCK_DIM)
@@ -81,15 +81,15 @@ def _outputs(projections: list[Tensor], mask: Tensor | None, *_: Any) -> tuple[T
 
 @launcher(_outputs)
 def attention_forward(
-    projections: list[Tensor], mask: Tensor | None, cu_seqlens: Tensor | None, key_counts: Tensor | None,
+    projections: list[Tensor], mask: Tensor | None, offsets: list[Tensor], key_counts: Tensor | None,
     seed: Tensor | None, longest: int, scale: float, dropout_p: float, causal: bool,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, and each query's softmax statistics."""
     q, k, v = arguments.split_projections(projections)
     out, stats = _outputs_for(q, v, mask)
-    shared = arguments.shared_arguments(q, v, mask, cu_seqlens, key_counts, seed, scale, dropout_p, causal)
+    shared = arguments.shared_arguments(q, v, mask, offsets, key_counts, seed, scale, dropout_p, causal)
     settings = attention_forward_settings(gpu_of(q.device), **arguments.problem(q, v, mask, longest, dropout_p))
-    _attention_forward_kernel[arguments.grid(q, cu_seqlens, settings["BLOCK_QUERIES"])](
+    _attention_forward_kernel[arguments.grid(q, offsets, settings["BLOCK_QUERIES"])](
         *map(arguments.matrix, (q, k, v, out)), stats, **shared, **settings,
     )
     return out, stats

@@ -16,8 +16,14 @@ def _sequence_start(cu_seqlens_ptr, sequence, sequences, tokens):
 
 
 @triton.jit
+def _span(cu_seqlens_ptr, sequence, sequences, tokens):
+    start = _sequence_start(cu_seqlens_ptr, sequence, sequences, tokens)
+    return start, _sequence_start(cu_seqlens_ptr, sequence + 1, sequences, tokens) - start
+
+
+@triton.jit
 def _find_packed_tile(cu_seqlens_ptr, tile, sequences, tokens, BLOCK: tl.constexpr):
-    """Returns the tile's first token within its sequence, and that sequence's index, start and length.
+    """Returns the tile's first token within its sequence, and that sequence's index.
 
     Sequence i owns the tiles from start // BLOCK + i on. That leaves it enough, and at most one idle, however
     uneven the lengths are.
@@ -27,35 +33,38 @@ def _find_packed_tile(cu_seqlens_ptr, tile, sequences, tokens, BLOCK: tl.constex
         middle = (sequence + beyond) // 2
         begun = _sequence_start(cu_seqlens_ptr, middle, sequences, tokens) // BLOCK + middle <= tile
         sequence, beyond = tl.where(begun, middle, sequence), tl.where(begun, beyond, middle)
-    start = _sequence_start(cu_seqlens_ptr, sequence, sequences, tokens)
-    length = _sequence_start(cu_seqlens_ptr, sequence + 1, sequences, tokens) - start
-    return (tile - sequence - start // BLOCK) * BLOCK, sequence, start, length
+    return (tile - sequence - _sequence_start(cu_seqlens_ptr, sequence, sequences, tokens) // BLOCK) * BLOCK, sequence
 
 
 @triton.jit
-def locate(cu_seqlens_ptr, key_counts_ptr, sequences, tokens, key_tokens, owned_tokens, owned_heads,
+def locate(offsets, key_counts_ptr, sequences, tokens, key_tokens, owned_heads, OWNS_KEYS: tl.constexpr,
            BLOCK: tl.constexpr):
-    """Returns the first token and the head that this program owns, its sequence, that sequence's place as (batch,
-    start), and how many queries, keys and visible keys the sequence has."""
-    program = tl.program_id(0)
-    if cu_seqlens_ptr is None:
+    """Returns the first token and the head that this program owns, its sequence, the places of that sequence's
+    queries and keys as (batch, start), and how many queries, keys and visible keys it has.
+
+    `offsets` is None for a dense batch, or else the cu_seqlens of the queries and of the keys.
+    """
+    program, owned_tokens = tl.program_id(0), key_tokens if OWNS_KEYS else tokens
+    if offsets is None:
         # Neighbouring programs share a head, whose keys and values then stay in L2.
         tiles = tl.cdiv(owned_tokens, BLOCK)
         first, head, sequence = program % tiles * BLOCK, program // tiles % owned_heads, program // tiles // owned_heads
         place = sequence.to(tl.int64), tl.cast(0, tl.int64)
-        queries, keys, visible = tokens, key_tokens, key_tokens
+        key_place, queries, keys, visible = place, tokens, key_tokens, key_tokens
     else:
         # Neighbouring programs share tokens, whose heads are next to each other in memory.
         head = program % owned_heads
-        first, sequence, start, queries = _find_packed_tile(cu_seqlens_ptr, program // owned_heads, sequences, tokens,
-                                                            BLOCK)
-        place = tl.cast(0, tl.int64), start.to(tl.int64)
+        first, sequence = _find_packed_tile(offsets[1] if OWNS_KEYS else offsets[0], program // owned_heads, sequences,
+                                            owned_tokens, BLOCK)
+        start, queries = _span(offsets[0], sequence, sequences, tokens)
+        key_start, keys = _span(offsets[1], sequence, sequences, key_tokens)
+        place, key_place = (tl.cast(0, tl.int64), start.to(tl.int64)), (tl.cast(0, tl.int64), key_start.to(tl.int64))
         # The slots after the last sequence are one more, with no visible keys, so the ordinary code zeroes them.
-        keys, visible = queries, tl.where(sequence < sequences, queries, 0)
+        visible = tl.where(sequence < sequences, keys, 0)
         if key_counts_ptr is not None:
             given = tl.load(key_counts_ptr + sequence, mask=sequence < sequences, other=0)
             visible = tl.minimum(given.to(tl.int32), visible)
-    return first, head, sequence, place, queries, keys, visible
+    return first, head, sequence, place, key_place, queries, keys, visible
 
 
 @triton.jit

@@ -1,27 +1,26 @@
-"""One tile of hidden @ weight.T + bias."""
+"""What both ways through the loss share about a tile of logits."""
 
 import triton
 import triton.language as tl
 
+from fusedml.kernels.pieces.softmax import LOG2_E
 from fusedml.kernels.settings import Settings
 
 
 @triton.jit
-def logits_tile(hidden_ptr, weight_ptr, bias_ptr, row, column, rows, classes,
-                WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr, PRECISION: tl.constexpr):
-    """Logits in float32. `row` is 64-bit, and what lies past either edge is finite and meaningless."""
-    logits = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
-    feature = tl.arange(0, BLOCK_WIDTH)[None, :]
-    hidden_ptrs = hidden_ptr + row[:, None] * WIDTH + feature
-    weight_ptrs = weight_ptr + column.to(tl.int64)[:, None] * WIDTH + feature
-    for first in range(0, WIDTH, BLOCK_WIDTH):
-        inside = feature < WIDTH - first
-        hidden = tl.load(hidden_ptrs + first, mask=inside & (row < rows)[:, None], other=0.0)
-        weight = tl.load(weight_ptrs + first, mask=inside & (column < classes)[:, None], other=0.0)
-        logits = tl.dot(hidden, tl.trans(weight), logits, input_precision=PRECISION)
-    if bias_ptr is not None:
-        logits += tl.load(bias_ptr + column, mask=column < classes, other=0.0).to(tl.float32)[None, :]
-    return logits
+def load_row_terms(target_ptr, log2_sum_ptr, grad_loss_ptr, grad_loss_stride, row, rows, ignore_index):
+    target = tl.load(target_ptr + row, mask=row < rows, other=0)
+    counted = (row < rows) & (target != ignore_index)
+    # Masked, not multiplied by zero: the mean over no rows sends back an infinite gradient.
+    grad_loss = tl.load(grad_loss_ptr + row * grad_loss_stride, mask=counted, other=0.0)
+    return target.to(tl.int32), tl.load(log2_sum_ptr + row, mask=counted, other=float("inf")), grad_loss
+
+
+@triton.jit
+def logit_gradient(logits, is_target, log2_sum, grad_loss, smoothing, classes):
+    wanted = tl.where(is_target, 1.0 - smoothing, 0.0) + smoothing / classes
+    # Scaled before it is rounded, or a float16 gradient would underflow whatever the loss scale.
+    return (tl.exp2(logits * LOG2_E - log2_sum) - wanted) * grad_loss
 
 
 def logits_tile_settings(itemsize: int) -> Settings:

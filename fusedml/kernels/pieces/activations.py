@@ -5,8 +5,13 @@ import math
 import triton
 import triton.language as tl
 
-_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
-_NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
+from fusedml.kernels.pieces.softmax import LOG2_E
+
+# log2(Phi(-a)) for a >= 0, highest power first: a minimax fit that keeps Phi within 7e-8. It takes half the
+# instructions of erf, which would otherwise cost a fused feed-forward block as much time as its products.
+_LOG2_TAIL = tl.constexpr((-2.33507145e-06, 3.37391465e-05, -1.61299512e-04, -1.91691407e-04, 7.12685142e-03,
+                           -5.25336052e-02, -4.59198284e-01, -1.15110604, -1.0))
+_LOG2_PEAK = tl.constexpr(-0.5 * math.log2(2 * math.pi))  # of the normal density
 # (1 + tanh(u)) / 2 = sigmoid(2u), which costs one exponential. Here 2u = x * (_LINEAR + _CUBIC * x**2).
 _LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
@@ -17,7 +22,11 @@ def _phi(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "gelu_tanh":
         return tl.sigmoid(x * (_LINEAR + _CUBIC * x * x))
     else:
-        return 0.5 + 0.5 * tl.erf(x * _SQRT_HALF)
+        log2_tail = _LOG2_TAIL[0] * tl.abs(x) + _LOG2_TAIL[1]
+        for i in tl.static_range(2, 9):
+            log2_tail = log2_tail * tl.abs(x) + _LOG2_TAIL[i]
+        tail = tl.exp2(log2_tail)
+        return tl.where(x < 0.0, tail, 1.0 - tail)
 
 
 @triton.jit
@@ -36,4 +45,4 @@ def activation_derivative(x, ACTIVATION: tl.constexpr):
         phi = _phi(x, ACTIVATION)
         return phi + x * phi * (1.0 - phi) * (_LINEAR + 3.0 * _CUBIC * x * x)
     else:
-        return _phi(x, ACTIVATION) + x * _NORMAL_PEAK * tl.exp(-0.5 * x * x)
+        return _phi(x, ACTIVATION) + x * tl.exp2(x * x * (-0.5 * LOG2_E) + _LOG2_PEAK)

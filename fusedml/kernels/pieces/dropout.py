@@ -36,14 +36,14 @@ def keep_in_rows(seed, dropout_p, row, col):
 
 
 @triton.jit
-def keep_in_scores(seed, dropout_p, stream, first_query, query, first_key, key):
-    """The mask for a tile of attention scores, the same whether the tile is transposed or not.
+def keep_in_product(seed, dropout_p, stream, first_row, row, first_col, col):
+    """The mask for a tile of a matrix product, such as attention's scores. It is the same if the tile is transposed.
 
     In a tensor-core tile a thread holds rows i and i + 8 at columns j, j + 1, j + 8 and j + 9.
-    `query` and `key` count from the tile's corner, whose coordinates are multiples of 16.
+    `row` and `col` count from the tile's corner, whose coordinates are multiples of 16.
     """
-    return _keep(seed, dropout_p, first_key + (key & ~9), first_query + (query & ~8), stream,
-                 (query & 8) != 0, (key & 8) != 0, (key & 1) != 0)
+    return _keep(seed, dropout_p, first_col + (col & ~9), first_row + (row & ~8), stream,
+                 (row & 8) != 0, (col & 8) != 0, (col & 1) != 0)
 
 
 @triton.jit

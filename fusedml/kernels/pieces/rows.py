@@ -16,10 +16,17 @@ def load_tile(ptr, row, col, inside, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def _load_for_each_row(ptr, col, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    # Loaded as [1, WIDTH], a vector is spread over the warps, and whole tiles then cross shared memory to match it.
+    col = tl.broadcast_to(col, (ROWS, col.shape[1]))
+    return tl.load(ptr + col, mask=col < WIDTH, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def add_row(x, ptr, col, WIDTH: tl.constexpr):
     """Adds a bias, if there is one, to each row."""
     if ptr is not None:
-        x += tl.load(ptr + col, mask=col < WIDTH, other=0.0).to(tl.float32)
+        x += _load_for_each_row(ptr, col, x.shape[0], WIDTH)
     return x
 
 
@@ -27,7 +34,7 @@ def add_row(x, ptr, col, WIDTH: tl.constexpr):
 def scale_by_row(x, ptr, col, WIDTH: tl.constexpr):
     """Multiplies each row by a weight, if there is one."""
     if ptr is not None:
-        x *= tl.load(ptr + col, mask=col < WIDTH, other=0.0).to(tl.float32)
+        x *= _load_for_each_row(ptr, col, x.shape[0], WIDTH)
     return x
 
 

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from fusedml import functional
 from fusedml.models.bert.config import BertConfig
-from fusedml.modules import blocks
+from fusedml.modules import attending, blocks
+from fusedml.modules.hooks import is_plain
 from fusedml.modules.packing import Sequences
 
 
@@ -45,9 +46,9 @@ class SelfAttention(nn.Module):
         self.dropout = nn.Dropout(config.attention_probs_dropout_prob)
         self.head_size = config.hidden_size // config.num_attention_heads
 
-    def forward(self, hidden: Tensor, sequences: Sequences) -> Tensor:
+    def forward(self, hidden: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
         projections = self.query, self.key, self.value
-        return blocks.self_attention(hidden, projections, self.head_size, sequences, blocks.rate_of(self.dropout))
+        return attending.self_attention(hidden, projections, self.head_size, sequences, blocks.rate_of(self.dropout))
 
 
 class DenseAddNorm(nn.Module):
@@ -58,7 +59,7 @@ class DenseAddNorm(nn.Module):
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        return blocks.add_and_normalize(blocks.project(self.dense, x), self.dropout, residual, self.LayerNorm)[0]
+        return blocks.add_and_normalize(blocks.project(self.dense, x), self.dropout, residual, self.LayerNorm)
 
 
 class DenseGelu(nn.Module):
@@ -78,7 +79,7 @@ class Attention(nn.Module):
         self.output = DenseAddNorm(config.hidden_size, config)
 
     def forward(self, hidden: Tensor, sequences: Sequences) -> Tensor:
-        return self.output(self.self(hidden, sequences), hidden)
+        return self.output(*self.self(hidden, sequences))
 
 
 class Layer(nn.Module):
@@ -89,8 +90,11 @@ class Layer(nn.Module):
         self.output = DenseAddNorm(config.intermediate_size, config)
 
     def forward(self, hidden: Tensor, sequences: Sequences) -> Tensor:
-        hidden = self.attention(hidden, sequences)
-        return self.output(self.intermediate(hidden), hidden)
+        hidden, up, down = self.attention(hidden, sequences), self.intermediate, self.output
+        if not (is_plain(up, DenseGelu) and is_plain(down, DenseAddNorm)):
+            return down(up(hidden), hidden)
+        block = blocks.FeedForward(up.dense, up.activation, down.dense)
+        return blocks.post_norm(hidden, block, down.dropout, down.LayerNorm)
 
 
 class Encoder(nn.Module):
@@ -99,10 +103,15 @@ class Encoder(nn.Module):
         self.layer = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
 
     def forward(self, hidden: Tensor, sequences: Sequences, every_layer: bool = False) -> list[Tensor]:
-        """The last layer's output or, with `every_layer`, the input and each layer's output."""
-        earlier = []
-        for layer in self.layer:
+        """The last layer's output or, with `every_layer`, the input and each layer's output.
+
+        Any picks in `sequences` apply to the last layer.
+        """
+        if not self.layer and sequences.picks is not None:
+            return [hidden.index_select(0, sequences.picks.slots)]
+        earlier, whole = [], sequences._replace(picks=None)
+        for count, layer in enumerate(self.layer, 1):
             if every_layer:
                 earlier.append(hidden)
-            hidden = layer(hidden, sequences)
+            hidden = layer(hidden, sequences if count == len(self.layer) else whole)
         return [*earlier, hidden]

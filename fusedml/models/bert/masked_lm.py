@@ -70,7 +70,8 @@ class BertForMaskedLM(PretrainedBert):
 
     def summed_loss(self, batch: PackedBatch, slots: Tensor, labels: Tensor) -> Tensor:
         """The loss at the distinct tokens `slots`. Shapes are fixed and nothing is read back, for CUDA graphs."""
-        return self.cls.predictions.loss(self.bert.encode(batch)[-1].index_select(0, slots), labels, "sum")
+        slots, order = slots.sort()
+        return self.cls.predictions.loss(self.bert.encode_at(batch, slots), labels[order], "sum")
 
     def forward(
         self,
@@ -91,13 +92,15 @@ class BertForMaskedLM(PretrainedBert):
             raise ValueError(f"labels must have shape {list(words.shape[:2])}, not {list(labels.shape)}")
         wanted = None if labels is None else labels != IGNORED
         batch, packing = self.bert.pack(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, wanted)
-        states = self.bert.encode(batch, output_hidden_states)
+        loss_only = labels is not None and self.training and not output_hidden_states
+        states = [] if loss_only else self.bert.encode(batch, output_hidden_states)
 
         head, loss, logits = self.cls.predictions, None, None
         if labels is not None:
             labels = packing.pack(labels)
             slots = (labels != IGNORED).nonzero()[:, 0]
-            loss = head.loss(states[-1].index_select(0, slots), labels[slots], "mean")
+            hidden = self.bert.encode_at(batch, slots) if loss_only else states[-1].index_select(0, slots)
+            loss = head.loss(hidden, labels[slots], "mean")
         if labels is None or not self.training:
             logits = packing.unpack(head(states[-1]))
         output = HeadOutput.of(loss, logits, tuple(map(packing.unpack, states)) if output_hidden_states else None)

@@ -53,6 +53,10 @@ class BertModel(PretrainedBert):
         hidden = self.embeddings(batch.words, batch.position_ids, batch.token_type_ids)
         return self.encoder(hidden, batch.sequences, every_layer)
 
+    def encode_at(self, batch: PackedBatch, slots: Tensor) -> Tensor:
+        """The last hidden state at these ascending tokens, which are all that the last layer then computes."""
+        return self.encode(batch._replace(sequences=batch.sequences.picking(slots)))[-1]
+
     def forward(
         self,
         input_ids: Tensor | None = None,

@@ -1,4 +1,4 @@
-"""The gradients of hidden, weight and bias, from (softmax - smoothed one-hot) * grad_loss.
+"""The gradients at any width. The logits' own is written a slice of the classes at a time, for cuBLAS to multiply out.
 
 Slicing by classes writes each row of the weight's gradient once. Only the hidden states' gradient, which is
 the smaller of the two, is added up across slices.
@@ -12,37 +12,29 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedml.kernels.launch import ceil_div, dot_precision, empty_for, if_given, launcher
-from fusedml.kernels.linear_cross_entropy.logits import logits_tile, logits_tile_settings
+from fusedml.kernels.linear_cross_entropy.logits import load_row_terms, logit_gradient, logits_tile_settings
 from fusedml.kernels.partial_sums import sum_partials
-from fusedml.kernels.pieces.softmax import LOG2_E
+from fusedml.kernels.pieces.product import linear_tile
 from fusedml.kernels.settings import Gpu, Settings, Tunable, gpu_of
 
 # A slice's gradient is written once and read twice, so it should stay in L2, of which an H100 has 50 MB.
 _SLICE_BYTES = 32 << 20
 
 
-@triton.jit(do_not_specialize=["rows", "first_class", "ignore_index"])
+@triton.jit(do_not_specialize=["grad_loss_stride", "rows", "first_class", "ignore_index"])
 def _logit_gradient_kernel(hidden_ptr, weight_ptr, bias_ptr, target_ptr, log2_sum_ptr, grad_loss_ptr,
-                           grad_logits_ptr, partial_ptr, rows, classes, first_class, slice_width,
+                           grad_loss_stride, grad_logits_ptr, partial_ptr, rows, classes, first_class, slice_width,
                            ignore_index, smoothing, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
                            BLOCK_ROWS: tl.constexpr, BLOCK_CLASSES: tl.constexpr, BLOCK_WIDTH: tl.constexpr):
     row_tile = tl.program_id(0).to(tl.int64)
     row = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     slice_column = tl.program_id(1) * BLOCK_CLASSES + tl.arange(0, BLOCK_CLASSES)
     column = first_class + slice_column
-    logits = logits_tile(hidden_ptr, weight_ptr, bias_ptr, row, column, rows, classes,
-                         WIDTH, BLOCK_WIDTH, PRECISION)
-
-    target = tl.load(target_ptr + row, mask=row < rows, other=0)
-    counted = (row < rows) & (target != ignore_index)
-    # Masked, not multiplied by zero: the mean over no rows sends back an infinite gradient.
-    grad_loss = tl.load(grad_loss_ptr + row, mask=counted, other=0.0)
-    log2_sum = tl.load(log2_sum_ptr + row, mask=counted, other=float("inf"))
-    wanted = tl.where(column[None, :] == target.to(tl.int32)[:, None], 1.0 - smoothing, 0.0)
-    grad_logits = tl.exp2(logits * LOG2_E - log2_sum[:, None]) - wanted - smoothing / classes
-    # Scaled before it is rounded, or a float16 gradient would underflow whatever the loss scale.
-    grad_logits *= grad_loss[:, None]
-
+    logits = linear_tile(hidden_ptr, weight_ptr, bias_ptr, row, column, rows, classes, WIDTH, BLOCK_WIDTH, PRECISION)
+    target, log2_sum, grad_loss = load_row_terms(target_ptr, log2_sum_ptr, grad_loss_ptr, grad_loss_stride, row, rows,
+                                                 ignore_index)
+    grad_logits = logit_gradient(logits, column[None, :] == target[:, None], log2_sum[:, None], grad_loss[:, None],
+                                 smoothing, classes)
     tl.store(grad_logits_ptr + row[:, None] * slice_width + slice_column[None, :], grad_logits,
              mask=(row < rows)[:, None])
     if bias_ptr is not None:
@@ -61,7 +53,7 @@ def _outputs(hidden: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> tu
 
 
 @launcher(_outputs)
-def linear_cross_entropy_backward(
+def linear_cross_entropy_sliced_backward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, log2_sum: Tensor, grad_loss: Tensor,
     ignore_index: int, smoothing: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,8 +71,8 @@ def linear_cross_entropy_backward(
     for first in range(0, classes, slice_width):
         last = min(first + slice_width, classes)
         _logit_gradient_kernel[(row_tiles, ceil_div(last - first, tile_width))](
-            hidden, weight, bias, target, log2_sum, grad_loss, buffer, partial, rows, classes, first,
-            slice_width, ignore_index, smoothing,
+            hidden, weight, bias, target, log2_sum, grad_loss, grad_loss.stride(0), buffer, partial, rows, classes,
+            first, slice_width, ignore_index, smoothing,
             WIDTH=width, PRECISION=dot_precision(hidden.dtype), **settings,
         )
         grad_logits = buffer[:, : last - first]
