@@ -26,9 +26,9 @@ _H100 = hardware.Ceilings(flops_per_second=798e12, bytes_per_second=3.0e12)
 def profile_step(problem: Problem) -> tuple[list[Launch], float | None]:
     """Each launch of one step run eagerly, and the whole step's time as the trainer runs it."""
     device = problem.device
-    trainer, _ = our_trainer(problem)
+    trainer, _, step = our_trainer(problem)
     batch = host_batches(problem)[0]
-    whole = None if device.type == "meta" else median_seconds(lambda: trainer.step(batch), device, rounds=5)
+    whole = None if device.type == "meta" else median_seconds(lambda: step(batch), device, rounds=5)
     on_device = batch.to(device)
     with recorded_costs(device, problem["length"]) as launches:
         trainer.run_eagerly(on_device)

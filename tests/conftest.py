@@ -52,6 +52,14 @@ def _isolated(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def in_a_folder_with_a_corpus(tmp_path, monkeypatch):
+    from tests.support.text import story
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "corpus.txt").write_text(story())
+
+
+@pytest.fixture
 def launches():
     """Runs the test on the Triton kernels, checked, and lists the name of each one launched."""
     from tests.support.launches import checked_kernels

@@ -16,7 +16,7 @@ from benchmarks.case import OURS, Case, Problem, Provider, Trial, compiled
 from fusedml.models import BertConfig, BertForMaskedLM
 from fusedml.models.bert.model import PackedBatch
 from fusedml.modules.packing import Packing
-from fusedml.training.graph import capture
+from fusedml.training.graph import Captured, leaving_unchanged
 from fusedml.training.trainer import Trainer
 
 _LR = 1e-4
@@ -38,7 +38,7 @@ def host_batches(problem: Problem) -> list[Tensor]:
     batches = []
     for _ in range(4):
         ids, labels = torch.randint(1, problem["vocab"], (tokens + targets,), generator=generator).split(tokens)
-        batches.append(torch.cat([ids, torch.randperm(tokens, generator=generator)[:targets], labels]))
+        batches.append(torch.cat([ids, torch.randperm(tokens, generator=generator)[:targets].sort().values, labels]))
     return [batch.pin_memory() for batch in batches] if problem.device.type == "cuda" else batches
 
 
@@ -85,22 +85,23 @@ def _trial(step: Callable[[Tensor], None], model: nn.Module, optimizer: Any, pro
     return Trial(lambda: step(next(batches)), first_moments, state)
 
 
-def our_trainer(problem: Problem) -> tuple[Trainer, BertForMaskedLM]:
-    model, length = _our_model(problem).to(problem.dtype), problem["length"]
+def our_trainer(problem: Problem) -> tuple[Trainer, BertForMaskedLM, Callable[[Tensor], None]]:
+    model, length = _our_model(problem), problem["length"]
     sequences = Packing.whole(problem["tokens"] // length, length, problem.device).sequences
     positions = torch.arange(problem["tokens"], device=problem.device) % length
     types = torch.zeros_like(positions)
 
     def loss(vector: Tensor) -> Tensor:
         ids, slots, labels = _split(vector, problem)
-        return model.summed_loss(PackedBatch(ids, positions, types, sequences), slots, labels) / len(slots)
+        return model.summed_losses(PackedBatch(ids, positions, types, sequences), slots, labels)
 
-    return Trainer(model, loss, _LR, steps=10**6), model
+    trainer = Trainer(model, loss, _LR, 10**6, problem.dtype)
+    return trainer, model, lambda vector: trainer.step([[vector]], [_targets(problem)])
 
 
 def _ours(problem: Problem) -> Trial:
-    trainer, model = our_trainer(problem)
-    return _trial(trainer.step, model, trainer.optimizer, problem)
+    trainer, model, step = our_trainer(problem)
+    return _trial(step, model, trainer.optimizer, problem)
 
 
 def _torch_trial(model: nn.Module, loss: Callable[[Batch], Tensor], problem: Problem, graphed: bool = False) -> Trial:
@@ -118,8 +119,10 @@ def _torch_trial(model: nn.Module, loss: Callable[[Batch], Tensor], problem: Pro
 
     if not (graphed and on_gpu):
         return _trial(step, model, optimizer, problem)
-    replay = capture(step, host_batches(problem)[0].to(problem.device), params)
-    for state in optimizer.state.values():  # made while capturing, so not among what was put back
+    replay = Captured(step, lambda: params)
+    with leaving_unchanged(params):
+        replay(host_batches(problem)[0])
+    for state in optimizer.state.values():
         torch._foreach_zero_(list(state.values()))
     return _trial(replay, model, optimizer, problem)
 

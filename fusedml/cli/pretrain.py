@@ -1,69 +1,67 @@
 """fusedml pretrain"""
 
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from fusedml.cli.progress import training_progress
-from fusedml.cli.terminal import errors_as_one_line, format_guesses, say
-
-
-def _option(text: str, default: str) -> Any:
-    return Option(help=f"{text}  [default: {default}]")
+from fusedml.cli import running
+from fusedml.cli.running import option
+from fusedml.cli.terminal import format_guesses, say
 
 
 def pretrain(
-    out: Annotated[Path, Option(help="The model folder to write.", metavar="DIR")],
+    out: running.Out,
     paths: Annotated[
         list[Path] | None,
         Argument(
-            help="UTF-8 text: a paragraph a line, a blank line between documents. "
-            "With none, a short run on Python's own documentation.",
+            help="Files or folders: .txt with a blank line between documents, or .jsonl or .csv with a document in "
+            "each row; any may be gzipped. With none, a short run on Python's own documentation.",
             metavar="[PATH]...",
         ),
     ] = None,
-    preset: Annotated[str | None, _option("tiny, mini, small, medium or base.", "CPU tiny, GPU mini")] = None,
-    steps: Annotated[int | None, _option("Optimizer steps.", "CPU 1500, GPU 10000")] = None,
-    seq_len: Annotated[int | None, _option("The longest sequence, in tokens.", "CPU 64, GPU 128")] = None,
-    batch_tokens: Annotated[int | None, _option("Tokens in each step.", "CPU 4096, GPU 32768")] = None,
-    vocab_size: Annotated[int | None, _option("The most tokens to learn.", "CPU 8192, GPU 30522")] = None,
-    tokenizer: Annotated[
-        str | None, _option("A tokenizer.json, or a folder or hub model that has one.", "train one")
+    text_field: running.TextField = "text",
+    encoding: running.Encoding = "utf-8",
+    preset: Annotated[str | None, option("tiny, mini, small, medium or base.", "CPU tiny, GPU mini")] = None,
+    steps: Annotated[int | None, option("Optimizer steps.", "CPU 1500, GPU 10000")] = None,
+    seq_len: Annotated[int | None, option("The longest sequence, in tokens.", "CPU 64, GPU 128")] = None,
+    batch_tokens: Annotated[
+        int | None, option("Tokens in each step, over all processes.", "CPU 4096, GPU 32768")
     ] = None,
-    lr: Annotated[float | None, _option("The peak learning rate.", "by preset")] = None,
-    dropout: Annotated[float | None, _option("The dropout rate while pretraining.", "0")] = None,
-    init: Annotated[str | None, _option("neighbours, or standard for BERT's own.", "neighbours")] = None,
-    seed: Annotated[int | None, _option("Seeds the weights, the order and the masks.", "0")] = None,
-    backend: Annotated[str | None, _option("triton or reference.", "CPU reference, GPU triton")] = None,
+    vocab_size: Annotated[int | None, option("The most tokens to learn.", "CPU 8192, GPU 30522")] = None,
+    cased: Annotated[bool, Option("--cased", help="Keep letter case and accents in the vocabulary.")] = False,
+    tokenizer: Annotated[str | None, option("A tokenizer.json, or a folder or hub model.", "train one")] = None,
+    init: Annotated[str | None, option("neighbours, or standard for BERT's own.", "neighbours")] = None,
+    init_from: Annotated[
+        str | None, Option(help="A BERT folder or hub model to continue from.", metavar="MODEL")
+    ] = None,
+    objective: Annotated[str, Option(help="mlm, or mlm+nsp to predict the next sentence too.")] = "mlm",
+    whole_word_masking: Annotated[bool, Option("--whole-word-masking", help="Mask a word's pieces together.")] = False,
+    lr: running.LearningRate = None,
+    dropout: Annotated[float, Option(help="The dropout rate while pretraining.")] = 0.0,
+    seed: running.Seed = 0,
+    precision: running.Precision = None,
+    grad_accum: running.GradAccum = 1,
+    save_every: running.SaveEvery = None,
+    max_minutes: running.MaxMinutes = None,
+    resume: running.Resume = False,
+    backend: running.BackendName = None,
 ) -> None:
     """Train a masked language model, and write a folder that transformers loads."""
     given = {name: value for name, value in locals().items() if name != "backend"}
 
-    import torch
-
-    from fusedml.backend import Backend, use_backend
     from fusedml.training import pretrain as run
-    from fusedml.training.options import PretrainOptions
+    from fusedml.training.pretrain_options import PretrainOptions
 
-    with errors_as_one_line(), nullcontext() if backend is None else use_backend(cast(Backend, backend)):
-        device = run.default_device()
-        options = PretrainOptions.with_defaults(device, **given)
-        try:
-            with training_progress(options.steps) as show:
-                last, examples = run.pretrain(options, device, say, show)
-        except (MemoryError, RuntimeError) as error:
-            # The CPU's allocator has no error type of its own.
-            if not (isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error)):
-                raise
-            raise ValueError(f"out of memory: lower --batch-tokens from {options.batch_tokens}") from error
+    with running.training_run(backend, "--batch-tokens") as (ranks, reporter):
+        outcome, examples = run.pretrain(PretrainOptions.with_defaults(ranks.device, **given), ranks, reporter)
 
-    say(f"Held-out loss at [MASK]: {last.held_out_loss:.3f}, against a unigram loss of {last.unigram_loss:.3f}")
-    for example in examples:
+    if examples and (last := outcome.last):
+        say(f"Held-out loss at [MASK]: {last.held_out_loss:.3f}, against a unigram loss of {last.unigram_loss:.3f}")
+        for example in examples:
+            typer.echo()
+            say(example.text)
+            say(f"  was: {example.answer}   guesses: {format_guesses(example.guesses)}")
         typer.echo()
-        say(example.text)
-        say(f"  was: {example.answer}   guesses: {format_guesses(example.guesses)}")
-    typer.echo()
-    say(f"Saved the model, metrics.jsonl and loss.png in {out}")
+    running.conclude(outcome, out, ranks.leads)

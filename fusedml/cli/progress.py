@@ -1,37 +1,47 @@
-"""Training progress: a bar on a terminal, and a line for each evaluation anywhere."""
+"""Progress: a bar on a terminal, and a line for each evaluation anywhere."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from fusedml.cli.terminal import console, say
+from fusedml.training.report import Record
+from fusedml.training.reporter import Reporter
 
-if TYPE_CHECKING:
-    from fusedml.training.report import Record
+
+class _TerminalReporter(Reporter):
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._bar, self._task = progress, progress.add_task("", visible=False), ""
+
+    def say(self, text: str) -> None:
+        say(text)
+
+    def advance(self, task: str, done: int, total: int, description: str | None = None) -> None:
+        if task != self._task:
+            self._task = task
+            self._progress.reset(self._bar, total=total, completed=done)
+        self._progress.update(self._bar, completed=done, description=description or task, visible=True)
+
+    def record(self, record: Record, steps: int) -> None:
+        line = f"step {record.step:>{len(str(steps))}}/{steps}  loss {record.loss:.3f}"
+        line += f"  {record.tokens_per_second:,.0f} tokens/s"
+        self.advance("Training", record.step, steps, line)
+        if record.held_out_loss is not None:
+            accuracy = "" if record.accuracy is None else f"  accuracy {record.accuracy:.1%}"
+            say(f"{line}  held out {record.held_out_loss:.3f}{accuracy}")
 
 
 @contextmanager
-def training_progress(steps: int) -> Iterator[Callable[["Record"], None]]:
-    columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
-    progress = Progress(
+def terminal_reporter() -> Iterator[Reporter]:
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(
         *columns,
-        TimeRemainingColumn(),
         TextColumn("left"),
         console=console,
         transient=True,
         disable=not console.is_terminal,
         refresh_per_second=2,
         speed_estimate_period=600,
-    )
-    task = progress.add_task("", total=steps, visible=False)
-
-    def show(record: "Record") -> None:
-        figures = f"loss {record.loss:.3f}  {record.tokens_per_second:,.0f} tokens/s"
-        progress.update(task, completed=record.step, description=figures, visible=True)
-        if record.held_out_loss is not None:
-            say(f"step {record.step:>{len(str(steps))}}/{steps}  {figures}  held out {record.held_out_loss:.3f}")
-
-    with progress:
-        yield show
+    ) as progress:
+        yield _TerminalReporter(progress)

@@ -67,16 +67,16 @@ def read_config(source: Source) -> dict[str, Any]:
 def read_weights(source: Source) -> dict[str, Tensor]:
     for name in (WEIGHTS, "pytorch_model.bin"):
         if path := find_file(source, name):
-            return _read_tensors(path)
+            return read_tensors(path)
         if index := find_file(source, f"{name}.index.json"):
             shards = sorted({Path(shard).name for shard in read_json(index).get("weight_map", {}).values()})
             return {
-                key: tensor for shard in shards for key, tensor in _read_tensors(require_file(source, shard)).items()
+                key: tensor for shard in shards for key, tensor in read_tensors(require_file(source, shard)).items()
             }
     raise FileNotFoundError(f"{source} has no {WEIGHTS}")
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -87,17 +87,32 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write does not say where."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which takes the place of `path` only once it is whole."""
+    """Yields a file to write, which takes the place of `path` only once it is whole and on the disk."""
     partial = path.with_name(f".{os.getpid()}.partial.{path.name}")
     try:
-        yield partial
-        partial.replace(path)
-    except OSError as error:
-        error.filename = error.filename or str(path)  # a failed write does not say where
-        raise
+        with naming(path):
+            yield partial
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def leftovers(folder: Path) -> list[Path]:
+    """What `replacing` was writing when a process was killed."""
+    return list(folder.glob(".[0-9]*.partial.*"))
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -105,10 +120,14 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
         partial.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    on_host = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    with replacing(path) as partial:
+        # Written from here, a full disk is an OSError and the file's permissions follow the umask.
+        partial.write_bytes(safetensors.torch.save(on_host, metadata={"format": "pt"}))
+
+
 def write_model(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in weights.items()}
-    with replacing(folder / WEIGHTS) as partial:
-        # Written from here, a full disk is an OSError and the file's permissions follow the umask.
-        partial.write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+    write_tensors(folder / WEIGHTS, weights)
     write_json(folder / CONFIG, {**config, FORMAT_KEY: FORMAT_VERSION})

@@ -23,6 +23,9 @@ class Output(dict):
     def __getitem__(self, key: str | int | slice) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
 
+    def given(self, return_dict: bool | None) -> Any:
+        return self.to_tuple() if return_dict is False else self
+
     def to_tuple(self) -> tuple:
         return tuple(self.values())
 
@@ -33,3 +36,11 @@ class EncoderOutput(Output):
 
 class HeadOutput(Output):
     fields = "loss", "logits", "hidden_states", "attentions"
+
+
+class PreTrainingOutput(Output):
+    fields = "loss", "prediction_logits", "seq_relationship_logits", "hidden_states", "attentions"
+
+
+class SpanOutput(Output):
+    fields = "loss", "start_logits", "end_logits", "hidden_states", "attentions"

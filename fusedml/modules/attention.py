@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fusedml import backend, functional
 from fusedml.modules import attending
-from fusedml.modules.blocks import Branch
-from fusedml.modules.hooks import keep_off_fast_path
+from fusedml.modules.blocks import Branch, project_with
+from fusedml.modules.hooks import is_plain_tensor, keep_off_fast_path
 from fusedml.modules.nested import is_nested_batch, map_packed
 from fusedml.modules.packing import Sequences
 
@@ -80,17 +80,17 @@ class MultiheadAttention(nn.MultiheadAttention):
         self, query: Tensor, memory: Tensor, key_padding_mask: Tensor | None, attn_mask: Tensor | None, is_causal: bool
     ) -> Branch:
         heads, residual = self._heads(query, memory, memory, key_padding_mask, attn_mask, is_causal, query is memory)
-        return Branch(heads, self.out_proj.weight, self.out_proj.bias, residual)
+        return project_with(self.out_proj.weight, self.out_proj.bias, heads, residual)
 
     def attend_packed(self, x: Tensor, sequences: Sequences) -> Branch:
         qkv, residual = self._project_jointly(x, for_residual=True)
         dropout_p = self.dropout if self.training else 0.0
         heads = attending.attend_to_itself(qkv, self.head_dim, sequences, dropout_p, False)
-        return Branch(heads, self.out_proj.weight, self.out_proj.bias, residual)
+        return project_with(self.out_proj.weight, self.out_proj.bias, heads, residual)
 
     def _project_jointly(self, x: Tensor, for_residual: bool) -> tuple[Tensor, Tensor]:
         weight, bias = self.in_proj_weight, self.in_proj_bias
-        if not for_residual or backend.prefers_torch(x) or type(weight) is not nn.Parameter:
+        if not for_residual or backend.prefers_torch(x) or not is_plain_tensor(weight):
             return functional.linear(x, weight, bias), x
         return functional.joint_linear(x, [weight], None if bias is None else [bias])
 

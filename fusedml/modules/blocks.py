@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fusedml import backend, functional
 from fusedml.functional.feed_forward import bias_activation, linear_with_bias_apart
-from fusedml.modules.hooks import is_observed, is_plain, is_plain_linear
+from fusedml.modules.hooks import is_observed, is_plain, is_plain_linear, is_plain_tensor
 from fusedml.modules.normalization import LayerNorm
 
 # transformers' classes go by name, so that it need not be imported.
@@ -70,11 +70,7 @@ def run_sublayers(x: Tensor, sublayers: Sequence[Sublayer], norm_first: bool) ->
 
 def post_norm(x: Tensor, body: Callable[[Tensor], Branch], dropout: Any, norm: Any) -> Tensor:
     """norm(x + dropout(body(x)))."""
-    if (
-        isinstance(body, FeedForward)
-        and _fuses_norm(x, dropout, norm)
-        and (activation := _whole_block_activation(body))
-    ):
+    if isinstance(body, FeedForward) and (activation := _whole_block_activation(x, body, dropout, norm)):
         layers = body.up.weight, body.up.bias, body.down.weight, body.down.bias
         return functional.feed_forward_layer_norm(
             x, *layers, norm.weight, norm.bias, norm.eps, rate_of(dropout), activation, rate_of(body.dropout)
@@ -111,6 +107,12 @@ def project(linear: Any, x: Tensor, residual: Tensor | None = None) -> Branch:
     return Branch(linear(x), None, None, residual)
 
 
+def project_with(weight: Tensor, bias: Tensor | None, x: Tensor, residual: Tensor) -> Branch:
+    if is_plain_tensor(weight):
+        return Branch(x, weight, bias, residual)
+    return Branch(functional.linear(x, weight, bias), None, None, residual)
+
+
 def apply_linear(linear: Any, x: Tensor) -> Tensor:
     return functional.linear(x, linear.weight, linear.bias) if is_plain_linear(linear) else linear(x)
 
@@ -136,12 +138,10 @@ def activation_kind(activation: Any) -> str | None:
     return "relu" if kind is nn.ReLU else None
 
 
-def _whole_block_activation(block: FeedForward) -> str | None:
-    """None unless every part of the block is plain."""
-    plain = is_plain_linear(block.up) and is_plain_linear(block.down)
-    if not plain or not (block.dropout is None or is_plain(block.dropout, nn.Dropout)):
-        return None
-    return activation_kind(block.activation)
+def _whole_block_activation(x: Tensor, block: FeedForward, dropout: Any, norm: Any) -> str | None:
+    """None unless the whole sublayer is to be fused."""
+    plain = is_plain_linear(block.up) and is_plain_linear(block.down) and _is_plain_norm(norm)
+    return activation_kind(block.activation) if plain and _worth_fusing(x, dropout, block.dropout) else None
 
 
 def _with_bias_apart(branch: Branch) -> tuple[Tensor, Tensor | None]:
@@ -149,14 +149,21 @@ def _with_bias_apart(branch: Branch) -> tuple[Tensor, Tensor | None]:
 
 
 def _fuses_norm(x: Tensor, dropout: Any, norm: Any) -> bool:
-    return _worth_fusing(x, dropout) and is_plain(norm, nn.LayerNorm, LayerNorm) and len(norm.normalized_shape) == 1
+    return _worth_fusing(x, dropout) and _is_plain_norm(norm)
 
 
-def _worth_fusing(x: Tensor, dropout: Any) -> bool:
-    """Without kernels, the functional form gains only by its faster dropout, and its checks take host time."""
-    if dropout is not None and not is_plain(dropout, nn.Dropout):
+def _is_plain_norm(norm: Any) -> bool:
+    return is_plain(norm, nn.LayerNorm, LayerNorm) and len(norm.normalized_shape) == 1
+
+
+def _worth_fusing(x: Tensor, *dropouts: Any) -> bool:
+    """Without kernels, the functional form gains only by its faster dropout, and its checks take host time.
+
+    With any dropout the answer does not depend on the grad mode, so checkpointing redraws the same masks.
+    """
+    if not all(dropout is None or is_plain(dropout, nn.Dropout) for dropout in dropouts):
         return False
-    return not backend.prefers_torch(x) or rate_of(dropout) > 0
+    return not backend.prefers_torch(x) or any(map(rate_of, dropouts))
 
 
 def _dropped(x: Tensor, dropout: Any) -> Tensor:

@@ -31,9 +31,13 @@ def is_plain(module: Any, *kinds: type) -> bool:
     return type(module) in kinds and not is_observed(module)
 
 
+def is_plain_tensor(weight: Any) -> bool:
+    """Quantization and sharding keep a module's class, and swap its weight for a subclass of Tensor."""
+    return type(weight) in (nn.Parameter, Tensor)
+
+
 def is_plain_linear(module: Any) -> bool:
-    # Quantization and sharding keep the class and swap the weight for a subclass of Tensor.
-    return is_plain(module, nn.Linear) and type(module.weight) in (nn.Parameter, Tensor)
+    return is_plain(module, nn.Linear) and is_plain_tensor(module.weight)
 
 
 def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:

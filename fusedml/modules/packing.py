@@ -56,9 +56,14 @@ class Packing(NamedTuple):
         cu_seqlens = F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0)).to(device)
         return cls(batch, length, Sequences(cu_seqlens, int(counts.max()), key_counts), places.to(device))
 
-    def narrowed(self, read: Tensor) -> "Packing":
-        """The packing of a last layer's output, if it computes only the positions that are `read`."""
-        slots = self.pack(read).nonzero()[:, 0]
+    def firsts(self) -> Tensor:
+        """Where each sequence's first position lies among the packed tokens. All have to have been kept."""
+        if self.places is None:
+            return self.sequences.cu_seqlens[:-1].long()
+        return (self.places % self.length == 0).nonzero()[:, 0]
+
+    def narrowed(self, slots: Tensor) -> "Packing":
+        """The packing of a last layer's output, if it computes only these tokens."""
         places = slots if self.places is None else self.places[slots]
         return self._replace(sequences=self.sequences.picking(slots), places=places)
 

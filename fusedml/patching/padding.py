@@ -47,7 +47,7 @@ def plan(
     if mask is None and demand is not None and _worth_picking(layers, hidden, demand) and _can_be_read(hidden.detach()):
         first = layer.parts_of(layers[0], family)
         if obstacle(layers, family, None, kwargs) is None and not layer.is_causal(first, family, kwargs):
-            return _packed(layers, hidden, None, demand, torch.ones(hidden.shape[:2], dtype=torch.bool, device="cpu"))
+            return _packed(layers, hidden, None, demand, Packing.whole(len(hidden), hidden.shape[1], hidden.device))
     if not isinstance(mask, Tensor) or mask.ndim != 4:
         return Plan(mask)
     if not _can_be_read(mask):
@@ -70,26 +70,28 @@ def plan(
     # An additive mask that hides every key of a sequence is a bias, which packing would not reproduce.
     exact = demand.zeros or not mask.is_floating_point() or bool(real.any(1).all())
     if exact and obstacle(layers, family, mask, kwargs) is None:
-        return _packed(layers, hidden, by_key, demand, real)
+        return _packed(layers, hidden, by_key, demand, Packing.from_mask(real, wanted, hidden.device))
     if not demand.zeros:
         return Plan(by_key)
     in_each_layer = None if _interposed(layers, family) else Packing.from_mask(real, None, hidden.device)
     return Plan(by_key, Layout(None, ~real.to(hidden.device)[..., None], in_each_layer))
 
 
-def _packed(layers: nn.ModuleList, hidden: Tensor, mask: Tensor | None, demand: Demand, real: Tensor) -> Plan:
-    wanted = _wanted(demand, real)
-    packing = Packing.from_mask(real, wanted, hidden.device)
+def _packed(layers: nn.ModuleList, hidden: Tensor, mask: Tensor | None, demand: Demand, packing: Packing) -> Plan:
     if not _worth_picking(layers, hidden, demand):
         return Plan(mask, Layout(packing.sequences), packing, packing)
-    read = packing.narrowed(wanted.to(hidden.device))
+    if demand.labelled is None:
+        read = packing.narrowed(packing.firsts())
+    else:
+        read = packing.narrowed(packing.pack(_wanted(demand, hidden[..., 0])).nonzero()[:, 0])
     return Plan(mask, Layout(packing.sequences, last=(layers[-1], read.sequences)), packing, read)
 
 
 def _worth_picking(layers: nn.ModuleList, hidden: Tensor, demand: Demand) -> bool:
     if not demand.only or hidden.numel() < _FEWEST_TO_PICK.get(hidden.device.type, 0):
         return False
-    return len(layers) > 0 and sum(each is layers[-1] for each in layers) == 1  # a layer may be used twice
+    # A layer may be used twice, and layers that are compiled one by one share a graph that cannot tell them apart.
+    return sum(each is layers[-1] for each in layers) == 1 and not any(each._compiled_call_impl for each in layers)
 
 
 def obstacle(layers: nn.ModuleList, family: Family, mask: Tensor | None, kwargs: dict[str, Any]) -> str | None:

@@ -1,75 +1,71 @@
-"""Sequences packed into batches of one fixed shape, as a CUDA graph needs.
+"""Which examples make up each step's batch, and which process takes which part of it.
 
-A batch is a single int32 vector, so it reaches the device in one copy: token ids, positions, then cu_seqlens.
+A batch depends on the seed and the step alone, so any number of processes and accumulated parts train one model.
 """
 
 import math
 from collections.abc import Iterator
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from tokenizers import Tokenizer
-from torch import Tensor
 
-from fusedml.models.bert.model import PackedBatch
-from fusedml.modules.packing import Sequences
-from fusedml.training.split import Spans, counting_within
-from fusedml.training.vocabulary import CLS, PAD, SEP
 
-ADDED_TOKENS = 2  # [CLS] and [SEP]
+class Sharing(NamedTuple):
+    parts: int = 1
+    own: range = range(1)
+    fixed_shapes: bool = False  # as a CUDA graph needs
+
+
+class Part(NamedTuple):
+    members: np.ndarray  # indices of examples
+    offsets: np.ndarray  # of each member's first token in the whole batch, and then of the last one's end
+
+
+class Batch(NamedTuple):
+    parts: list[Part]  # this process's, less any that are empty
+    examples: int  # in all parts
+    tokens: int
 
 
 class Batches:
-    def __init__(
-        self, tokens: np.ndarray, documents: Spans, tokenizer: Tokenizer, seq_len: int, batch_tokens: int
-    ) -> None:
-        self.tokens, self.seq_len, self.batch_tokens = tokens, seq_len, batch_tokens
-        self.pieces = documents.cut(seq_len - ADDED_TOKENS)
-        self.pad_id, self.cls_id, self.sep_id = map(tokenizer.token_to_id, (PAD, CLS, SEP))
-        # Each place in cu_seqlens costs attention an idle program, so leave a margin and not the worst case.
-        usual = batch_tokens / (self.pieces.lengths.mean() + ADDED_TOKENS)
-        self.most_sequences = math.ceil(usual + 3 * math.sqrt(usual))
+    def __init__(self, lengths: np.ndarray, batch_tokens: int, sharing: Sharing) -> None:
+        """`lengths` counts each example's tokens, with [CLS] and [SEP]."""
+        self.lengths, self.batch_tokens, self.sharing = lengths, batch_tokens, sharing
+        self.longest, mean = int(lengths.max()), float(lengths.mean())
+        # An example goes to the part that it begins in, and may run on past that part's share.
+        self._share = math.ceil(batch_tokens / sharing.parts)
+        self.part_tokens = min(self._share + self.longest, batch_tokens)
+        # Each spare place costs attention an idle program, so leave a margin and not the worst case.
+        self._most_examples = math.ceil(batch_tokens / mean + 3 * math.sqrt(batch_tokens / mean))
+        self.part_examples = min(math.ceil(2 * self.part_tokens / mean) + 32, self._most_examples)
 
-    def shuffled(self, seed: int) -> Iterator[Tensor]:
-        """Without end, in a new order each epoch. A batch runs on from one epoch into the next."""
-        epochs = (np.random.default_rng([seed, epoch]).permutation(len(self.pieces.starts)) for epoch in count())
-        return self._fill(epochs)
+    def shuffled(self, seed: int, taken: int = 0) -> Iterator[Batch]:
+        """Without end, in a new order each epoch, and from where `taken` examples have gone before."""
+        first, skipped = divmod(taken, len(self.lengths))
+        orders = (np.random.default_rng([seed, epoch]).permutation(len(self.lengths)) for epoch in count(first))
+        return self._fill(next(orders)[skipped:], orders)
 
-    def once(self) -> Iterator[Tensor]:
-        return self._fill(iter([np.arange(len(self.pieces.starts))]))
+    def once(self) -> Iterator[Batch]:
+        return self._fill(np.arange(len(self.lengths)), iter(()))
 
-    def real_tokens(self, vector: Tensor) -> int:
-        return int(vector[-1])
-
-    def unpack(self, vector: Tensor) -> PackedBatch:
-        ids, positions, cu_seqlens = vector.split([self.batch_tokens, self.batch_tokens, self.most_sequences + 1])
-        return PackedBatch(ids, positions, torch.zeros_like(ids), Sequences(cu_seqlens, self.seq_len))
-
-    def _fill(self, orders: Iterator[np.ndarray]) -> Iterator[Tensor]:
-        waiting = np.empty(0, np.int64)
+    def _fill(self, waiting: np.ndarray, orders: Iterator[np.ndarray]) -> Iterator[Batch]:
         while True:
-            while len(waiting) < self.most_sequences and (order := next(orders, None)) is not None:
+            while len(waiting) < self._most_examples and (order := next(orders, None)) is not None:
                 waiting = np.concatenate([waiting, order])
             if not len(waiting):
                 return
-            ends = (self.pieces.lengths[waiting[: self.most_sequences]] + ADDED_TOKENS).cumsum()
-            fitting = np.searchsorted(ends, self.batch_tokens, side="right")
-            yield self._vector(self.pieces.take(waiting[:fitting]))
-            waiting = waiting[fitting:]
+            batch = self._divided(waiting[: self._most_examples])
+            yield batch
+            waiting = waiting[batch.examples :]
 
-    def _vector(self, pieces: Spans) -> Tensor:
-        lengths = pieces.lengths + ADDED_TOKENS
-        ends, positions = lengths.cumsum(), counting_within(lengths)
-        ids = self.tokens.take(np.repeat(pieces.starts - 1, lengths) + positions, mode="clip").astype(np.int32)
-        ids[ends - lengths], ids[ends - 1] = self.cls_id, self.sep_id
-        spare = self.batch_tokens - len(ids)
-        parts = [
-            ids,
-            np.full(spare, self.pad_id),
-            positions,
-            np.zeros(spare + 1, np.int32),  # the last of these opens cu_seqlens
-            ends,
-            np.full(self.most_sequences - len(ends), ends[-1]),
-        ]
-        return torch.from_numpy(np.concatenate(parts, dtype=np.int32))
+    def _divided(self, candidates: np.ndarray) -> Batch:
+        offsets = np.concatenate([[0], self.lengths[candidates].cumsum()])
+        taken = int(np.searchsorted(offsets, self.batch_tokens, side="right")) - 1
+        edges = np.searchsorted(offsets[:taken], np.arange(self.sharing.parts + 1) * self._share)
+        if self.sharing.fixed_shapes and len(crowded := np.flatnonzero(np.diff(edges) > self.part_examples)):
+            taken = int(edges[crowded[0]]) + self.part_examples
+            edges = np.minimum(edges, taken)
+        spans = [(edges[part], edges[part + 1]) for part in self.sharing.own]
+        parts = [Part(candidates[first:end], offsets[first : end + 1]) for first, end in spans if end > first]
+        return Batch(parts, taken, int(offsets[taken]))

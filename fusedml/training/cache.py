@@ -5,7 +5,6 @@ The cache is outside the model folder, because its tokens give back the text, an
 
 import hashlib
 import os
-from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +18,7 @@ from fusedml.training.corpus import END_OF_DOCUMENT, Corpus
 from fusedml.training.vocabulary import embedding_rows, load_tokenizer, train_tokenizer
 
 # Raise this when the same text would give another vocabulary or other files.
-_VERSION = 1
+_VERSION = 2
 _CHARACTERS_AT_ONCE = 1 << 20
 _ABSENT_OR_DAMAGED = FileNotFoundError, EOFError, ValueError
 
@@ -36,51 +35,62 @@ def cache_folder() -> Path:
     return folder
 
 
-def trained_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
-    path = cache_folder() / f"{corpus.digest}-{vocab_size}.json"
+def trained_tokenizer(corpus: Corpus, vocab_size: int, cased: bool = False) -> Tokenizer:
+    path = cache_folder() / f"{corpus.digest}-{vocab_size}-{'cased' if cased else 'uncased'}.json"
     with suppress(*_ABSENT_OR_DAMAGED):
         return load_tokenizer(path)
-    tokenizer = train_tokenizer(corpus, vocab_size)
+    tokenizer = train_tokenizer(corpus, vocab_size, cased)
     with replacing(path) as partial:
         partial.write_text(tokenizer.to_str(), encoding="utf-8")
     return load_tokenizer(path)
 
 
+def token_files(text_digest: str, tokenizer: Tokenizer) -> tuple[Path, Path]:
+    name = hashlib.sha256((text_digest + tokenizer.to_str()).encode()).hexdigest()
+    return cache_folder() / f"{name}.tokens", cache_folder() / f"{name}.boundaries"
+
+
+def open_tokens(text_digest: str, tokenizer: Tokenizer) -> TokenizedText:
+    tokens_path, boundaries_path = token_files(text_digest, tokenizer)
+    tokens, boundaries = np.memmap(tokens_path, _dtype(tokenizer), "r"), np.memmap(boundaries_path, np.int64, "r")
+    if len(tokens) != boundaries[-1]:
+        raise ValueError(f"{tokens_path} is damaged")
+    return TokenizedText(np.asarray(tokens), np.asarray(boundaries))
+
+
 def tokenized(corpus: Corpus, tokenizer: Tokenizer) -> TokenizedText:
-    name = hashlib.sha256((corpus.digest + tokenizer.to_str()).encode()).hexdigest()
-    tokens_path, boundaries_path = (cache_folder() / f"{name}.{suffix}" for suffix in ("tokens", "npy"))
-    dtype = np.dtype(np.uint16 if embedding_rows(tokenizer) <= 2**16 else np.int32)
-
     with suppress(*_ABSENT_OR_DAMAGED):
-        boundaries = np.load(boundaries_path)
-        if tokens_path.stat().st_size == boundaries[-1] * dtype.itemsize:
-            return TokenizedText(np.memmap(tokens_path, dtype, mode="r"), boundaries)
+        return open_tokens(corpus.digest, tokenizer)
+    tokens_path, boundaries_path = token_files(corpus.digest, tokenizer)
     with replacing(boundaries_path) as partial_boundaries, replacing(tokens_path) as partial_tokens:
-        boundaries = _write_tokens(corpus, tokenizer, partial_tokens, dtype)
-        np.save(partial_boundaries, boundaries)
-    return TokenizedText(np.memmap(tokens_path, dtype, mode="r"), boundaries)
+        _write_tokens(corpus, tokenizer, partial_tokens, partial_boundaries)
+    return open_tokens(corpus.digest, tokenizer)
 
 
-def _write_tokens(corpus: Corpus, tokenizer: Tokenizer, path: Path, dtype: np.dtype) -> np.ndarray:
-    tokenizer = Tokenizer.from_str(tokenizer.to_str())
+def _dtype(tokenizer: Tokenizer) -> np.dtype:
+    return np.dtype(np.uint16 if embedding_rows(tokenizer) <= 2**16 else np.int32)
+
+
+def _write_tokens(corpus: Corpus, tokenizer: Tokenizer, tokens_path: Path, boundaries_path: Path) -> None:
+    tokenizer, dtype = Tokenizer.from_str(tokenizer.to_str()), _dtype(tokenizer)
     tokenizer.encode_special_tokens = True  # "[MASK]" in the text is text
-    boundaries, written = array("q", [0]), 0
-    with path.open("wb") as file:
+    written = boundary = 0
+    with tokens_path.open("wb") as tokens, boundaries_path.open("wb") as boundaries:
+        boundaries.write(np.int64(0).tobytes())
         for lines in _batches_of_lines(corpus):
             encodings = tokenizer.encode_batch_fast(lines, add_special_tokens=False)
             for line, encoding in zip(lines, encodings, strict=True):
-                file.write(np.array(encoding.ids, dtype).tobytes())
+                tokens.write(np.array(encoding.ids, dtype).tobytes())
                 written += len(encoding)
-                if line == END_OF_DOCUMENT and written > boundaries[-1]:
-                    boundaries.append(written)
+                if line == END_OF_DOCUMENT and written > boundary:
+                    boundaries.write(np.int64(boundary := written).tobytes())
     if written == 0:
         raise ValueError("the corpus holds only characters that the tokenizer drops, such as control codes")
-    return np.array(boundaries)
 
 
 def _batches_of_lines(corpus: Corpus) -> Iterator[list[str]]:
     lines, characters = [], 0
-    for line in corpus.lines():
+    for line in corpus.lines("Tokenizing"):
         lines.append(line)
         characters += len(line) + 64  # even an empty line's encoding takes memory
         if characters >= _CHARACTERS_AT_ONCE:

@@ -1,68 +1,96 @@
-"""Reading text files: UTF-8, a paragraph a line, and a blank line between documents."""
+"""A corpus: text files with a blank line between documents, and tables with a document in each row."""
 
-import gzip
 import hashlib
-import re
-import zlib
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-# The tokenizer needs over a hundred bytes for each character of a line.
-LONGEST_LINE = 10_000_000
+from fusedml.training import tables, text_files
+from fusedml.training.reporter import Reporter
+
 END_OF_DOCUMENT = ""
 
-_UNDECODED = re.compile("[\udc80-\udcff\x00]")
-_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+_KINDS_IN_FOLDERS = (".txt", *tables.KINDS)
+_OTHER_TABLES = (".json", ".parquet", ".xlsx")
 
 
 class Corpus:
-    """Text files, read afresh at each pass. Making one reads them once, so that any fault shows at the start."""
+    """Read afresh at each pass. Making one reads it once, so that any fault shows at the start."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths = list(paths)
-        for path in self.paths:
-            _check_kind(path)
-        digest = hashlib.sha256()
-        for line in self.lines():
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        text_field: str = "text",
+        encoding: str = "utf-8",
+        reporter: Reporter | None = None,
+        without: Path | None = None,
+    ) -> None:
+        """`without` is a folder whose files are not text to learn from, even if it lies within one of `paths`."""
+        self.text_field, self.encoding, self.reporter = text_field, encoding, reporter or Reporter()
+        self._sources = [(path, self._files_in(path, without)) for path in paths]
+        digest, self.characters = hashlib.sha256(), 0
+        for line in self.lines("Reading"):
             digest.update(line.encode() + b"\n")
+            self.characters += len(line)
         # Of the text and not of the files, so a BOM or CRLF makes no difference.
         self.digest = digest.hexdigest()
 
-    def lines(self) -> Iterator[str]:
-        """Each paragraph, with one END_OF_DOCUMENT after each document."""
-        for path in self.paths:
+    def lines(self, task: str = "") -> Iterator[str]:
+        """Each paragraph, with one END_OF_DOCUMENT after each document. `task` names the progress bar."""
+        total, done = sum(file.stat().st_size for _, files in self._sources for file in files), 0
+
+        def on_bytes(read: int) -> None:
+            self.reporter.advance(task, done + read, total)
+
+        for source, files in self._sources:
             previous = None
-            for line in _read_lines(path):
-                if line or previous:
-                    yield line
-                    previous = line
+            for file in files:
+                for line in self._paragraphs(file, on_bytes):
+                    if line or previous:
+                        yield line
+                        previous = line
+                done += file.stat().st_size
             if previous is None:
-                raise ValueError(f"{path} holds no text")
-            if previous:
-                yield END_OF_DOCUMENT
+                raise ValueError(f"{source} holds no text")
+
+    def _paragraphs(self, path: Path, on_bytes: Callable[[int], None]) -> Iterator[str]:
+        if text_files.kind_of(path) not in tables.KINDS:
+            yield from map(str.strip, text_files.read_lines(path, self.encoding, on_bytes))
+            yield END_OF_DOCUMENT
+            return
+        for row in tables.read_rows(path, self.encoding, self.text_field, on_bytes):
+            yield from filter(None, map(str.strip, row.text(self.text_field, "--text-field").splitlines()))
+            yield END_OF_DOCUMENT
+
+    def _files_in(self, path: Path, without: Path | None) -> list[Path]:
+        if not path.is_dir():
+            text_files.check_file(path)
+            if text_files.kind_of(path) in _OTHER_TABLES:
+                raise ValueError(f"{path} is a kind of table that is not read; save it as .jsonl or .csv")
+            return [path]
+        if without is not None and without.resolve() == path.resolve():
+            raise ValueError(f"--out {without} is the corpus's own folder; choose another, or one within it")
+        found = sorted(_visible_files(path, without and without.resolve()), key=lambda file: (str(file).lower(), file))
+        files = [file for file in found if text_files.kind_of(file) in _KINDS_IN_FOLDERS]
+        if not files:
+            raise ValueError(f"{path} has no {', '.join(_KINDS_IN_FOLDERS)} files")
+        if others := sorted(set(found) - set(files)):
+            self.reporter.say(f"Leaving out {len(others):,} file(s) of other kinds, such as {others[0]}")
+        for file in files:
+            text_files.check_file(file)
+        return files
 
 
-def _check_kind(path: Path) -> None:
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist")
-    if not path.is_file():
-        raise ValueError(f"{path} is a folder or a pipe; give the text files themselves")
-    if path.name.lower().removesuffix(".gz").endswith(_TABLES):
-        raise ValueError(f"{path} is a table, whose markup would be learned too; give its text as a .txt file")
+def _visible_files(folder: Path, without: Path | None) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise error
 
-
-def _read_lines(path: Path) -> Iterator[str]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    # Bad bytes pass as surrogates, since a decoding error would not say which line they are on.
-    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        try:
-            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), start=1):
-                if _UNDECODED.search(line):
-                    raise ValueError(
-                        f"{path}, line {number}, is not UTF-8 text, or holds a NUL; save the file as UTF-8"
-                    )
-                if len(line.removesuffix("\n")) > LONGEST_LINE:
-                    raise ValueError(f"{path}, line {number}, has over {LONGEST_LINE:,} characters; break it up")
-                yield line.strip()
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise ValueError(f"{path} is not a whole gzip file: {error}") from error
+    seen = {folder.resolve(), without}
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        kept = []
+        for name in sorted(folders):
+            if not name.startswith(".") and (place := Path(parent, name).resolve()) not in seen:
+                seen.add(place)
+                kept.append(name)
+        folders[:] = kept
+        yield from (Path(parent, name) for name in names if not name.startswith("."))

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -43,14 +44,28 @@ def record(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def capture(step: Callable[[Tensor], None], example: Tensor, state: Sequence[Tensor]) -> Callable[[Tensor], None]:
-    """Returns a function that does what `step` does. `state` is every tensor that `step` changes."""
-    static_input = example.clone()
-    with leaving_unchanged(state):
-        graph = record(lambda: step(static_input))
+class Captured:
+    """Does what `work` does, given inputs on the host. They have one dtype, and the same shapes at every call.
 
-    def replay(batch: Tensor) -> None:
-        static_input.copy_(batch, non_blocking=True)
-        graph.replay()
+    `state` returns every tensor that the work changes. The graph is recorded at the first call.
+    """
 
-    return replay
+    def __init__(self, work: Callable[..., None], state: Callable[[], Sequence[Tensor]]) -> None:
+        self._work, self._state = work, state
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, *inputs: Tensor) -> None:
+        # One vector, for one copy. Each input starts at a multiple of 16 bytes, which kernels load faster.
+        sizes = [-(-len(each) // 4) * 4 for each in inputs]
+        joined = torch.empty(sum(sizes), dtype=inputs[0].dtype if inputs else None, device="cpu", pin_memory=True)
+        starts = list(accumulate(sizes, initial=0))
+        for start, each in zip(starts, inputs, strict=False):
+            joined[start : start + len(each)] = each
+        if self._graph is None:
+            state = self._state()
+            self._joined = joined.to(state[0].device)
+            views = [self._joined[start : start + len(each)] for start, each in zip(starts, inputs, strict=False)]
+            with leaving_unchanged(state):
+                self._graph = record(lambda: self._work(*views))
+        self._joined.copy_(joined, non_blocking=True)
+        self._graph.replay()

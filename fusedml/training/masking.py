@@ -1,51 +1,41 @@
-"""BERT's masking, on the device and in fixed shapes."""
+"""BERT's masking. What happens to a token depends only on the seed, the step and its position in the whole batch."""
 
-import math
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from tokenizers import Tokenizer
-from torch import Tensor
 
-from fusedml.models.bert.masked_lm import IGNORED
-from fusedml.training.vocabulary import MASK, SPECIAL_TOKENS, embedding_rows
+from fusedml.training.vocabulary import MASK, SPECIAL_TOKENS, continues_word, embedding_rows
+
+SHARE = 0.15
 
 
 class Masked(NamedTuple):
-    ids: Tensor
-    slots: Tensor  # distinct positions, always the same number of them
-    labels: Tensor  # for each slot; IGNORED in the spare ones
-    targets: Tensor  # how many slots are in use
+    ids: np.ndarray
+    slots: np.ndarray  # the targets' positions, ascending
+    labels: np.ndarray
+
+
+def draws(key: tuple[int, ...], start: int, end: int) -> np.ndarray:
+    """64 random bits for each position from `start` to `end`, in the stream that `key` names."""
+    return np.random.PCG64(key).advance(int(start)).random_raw(int(end - start))
 
 
 class Masker:
-    """Picks `share` of the ordinary tokens, and shows 80% as [MASK], 10% as a random token and 10% unchanged."""
-
-    def __init__(self, tokenizer: Tokenizer, device: torch.device, share: float = 0.15) -> None:
-        ordinary = torch.ones(embedding_rows(tokenizer), dtype=torch.bool)
-        ordinary[[tokenizer.token_to_id(token) for token in SPECIAL_TOKENS]] = False
-        self.ordinary = ordinary.to(device)
+    def __init__(self, tokenizer: Tokenizer, whole_words: bool = False, share: float = SHARE) -> None:
+        self.ordinary = np.ones(embedding_rows(tokenizer), bool)
+        self.ordinary[[tokenizer.token_to_id(token) for token in SPECIAL_TOKENS]] = False
+        self.continues = continues_word(tokenizer) if whole_words else None
         self.mask_id, self.share = tokenizer.token_to_id(MASK), share
 
-    def for_training(self, ids: Tensor) -> Masked:
-        slots, used, targets = self._pick(ids, None)
-        original = ids.index_select(0, slots)
-        draw = torch.rand(slots.shape, device=ids.device)
-        replaced = torch.where(draw < 0.8, self.mask_id, torch.randint_like(original, len(self.ordinary)))
-        shown = torch.where(used & (draw < 0.9), replaced, original)
-        return Masked(ids.scatter(0, slots, shown), slots, torch.where(used, original, IGNORED), targets)
-
-    def for_evaluation(self, ids: Tensor, generator: torch.Generator) -> Masked:
-        """Every target is shown as [MASK]: those left unchanged are nearly free, and would flatter the model."""
-        slots, used, targets = self._pick(ids, generator)
-        original = ids.index_select(0, slots)
-        shown = torch.where(used, self.mask_id, original)
-        return Masked(ids.scatter(0, slots, shown), slots, torch.where(used, original, IGNORED), targets)
-
-    def _pick(self, ids: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:
-        ordinary = self.ordinary.index_select(0, ids)
-        scores = torch.where(ordinary, torch.rand(ids.shape, generator=generator, device=ids.device), -1)
-        # A whole number of 16-row tiles keeps the head's products on cuBLAS's fast paths.
-        slots = scores.topk(min(16 * math.ceil(self.share * len(ids) / 16 + 1e-3), len(ids))).indices
-        targets = (self.share * ordinary.sum()).ceil()
-        return slots, torch.arange(len(slots), device=ids.device) < targets, targets
+    def mask(self, ids: np.ndarray, bits: np.ndarray, always_hide: bool = False, most: int | None = None) -> Masked:
+        """Shows 80% of the targets as [MASK], 10% as a random token and 10% unchanged. `bits` is each token's draw."""
+        chosen = (bits & 0xFFFFFF) < self.share * 2**24
+        if self.continues is not None:
+            # A sequence may open in the middle of a word, whose pieces then go by the draw of its [CLS].
+            chosen = chosen[np.maximum.accumulate(np.where(self.continues[ids], 0, np.arange(len(ids))))]
+        slots = np.flatnonzero(chosen & self.ordinary[ids])[:most]
+        labels, shown = ids[slots], ids.copy()
+        tenth, any_token = (bits[slots] >> 24 & 0xFFFF) * 10 >> 16, (bits[slots] >> 40) * len(self.ordinary) >> 24
+        shown[slots] = np.where(always_hide | (tenth < 8), self.mask_id, np.where(tenth == 8, any_token, labels))
+        return Masked(shown, slots, labels)

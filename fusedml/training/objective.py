@@ -1,39 +1,92 @@
-"""The masked-language-model loss on packed batches, for training and on held-out text."""
+"""What pretraining minimises: the masked-language-model loss, and next-sentence prediction's if it is asked for."""
 
-from typing import NamedTuple
+import math
 
+import numpy as np
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
-from fusedml.models import BertForMaskedLM
+from fusedml.models import BertForMaskedLM, BertForPreTraining
 from fusedml.models.bert.masked_lm import IGNORED
-from fusedml.training.batches import Batches
-from fusedml.training.masking import Masker
+from fusedml.training.batches import Batches, Part, Sharing
+from fusedml.training.framing import PAIR_FRAME, SINGLE_FRAME, Framer, Inputs
+from fusedml.training.masking import Masker, draws
+from fusedml.training.next_sentence import Pairer
+from fusedml.training.ranks import Ranks
+from fusedml.training.split import Spans, counting_within
+
+_MASKS, _PAIRS = range(2)  # random streams
 
 
-class HeldOutLoss(NamedTuple):
-    model: float
-    unigram: float  # of guessing the same targets from word frequencies alone
+class Objective:
+    """On one text: the training part or the held-out part."""
 
+    def __init__(
+        self,
+        model: BertForMaskedLM | BertForPreTraining,
+        tokens: np.ndarray,
+        documents: Spans,
+        tokenizer: Tokenizer,
+        masker: Masker,
+        seq_len: int,
+        batch_tokens: int,
+        sharing: Sharing,
+    ) -> None:
+        pairs = isinstance(model, BertForPreTraining)
+        frame = PAIR_FRAME if pairs else SINGLE_FRAME
+        self.model, self.masker, self.terms = model, masker, 1 + pairs
+        self.pieces = documents.cut(seq_len - frame)
+        self.batches = Batches(self.pieces.lengths + frame, batch_tokens, sharing)
+        self.framer = Framer(tokens, tokenizer, self.batches)
+        self.pairer = Pairer(tokens, documents, self.pieces, tokenizer) if pairs else None
+        # Four standard deviations spare. Past that, a part's last few targets go unmasked.
+        expected = masker.share * self.batches.part_tokens
+        self._most_targets = 16 * math.ceil((expected + 4 * math.sqrt(expected) + 1) / 16)
 
-def training_loss(model: BertForMaskedLM, batches: Batches, masker: Masker, vector: Tensor) -> Tensor:
-    batch = batches.unpack(vector)
-    masked = masker.for_training(batch.words)
-    total = model.summed_loss(batch._replace(words=masked.ids), masked.slots, masked.labels)
-    return total / masked.targets.clamp(min=1)  # a batch may hold nothing but [UNK]
+    def encode(self, part: Part, seed: int, step: int, always_hide: bool = False) -> tuple[Inputs, list[int]]:
+        """The part's inputs, and how many labels it has for each term of the loss."""
+        start, end, own_offsets = part.offsets[0], part.offsets[-1], part.offsets[:-1] - part.offsets[0]
+        bits = draws((seed, step, _MASKS), start, end)
+        if self.pairer is None:
+            framed = self.framer.frame(self.pieces.take(part.members))
+        else:
+            pair_bits = draws((seed, step, _PAIRS), start, end)[own_offsets[:, None] + np.arange(PAIR_FRAME)]
+            *halves, next_labels = self.pairer.pair(part.members, pair_bits)
+            framed = self.framer.frame(*halves)
+            lengths = np.diff(framed.cu_seqlens)  # a pair may be shorter than the room that it was given
+            bits = bits[np.repeat(own_offsets, lengths) + counting_within(lengths)]
+        room = self._most_targets
+        ids, slots, labels = self.masker.mask(
+            framed.ids, bits, always_hide, room if self.batches.sharing.fixed_shapes else None
+        )
 
+        counts, for_pairs, padded = [len(slots)], [], self.framer.padded
+        if self.pairer is not None:
+            # The last layer computes the slots alone, so the pooler's tokens join them.
+            firsts, examples = framed.cu_seqlens[:-1], self.batches.part_examples
+            before = np.searchsorted(slots, firsts)
+            slots, labels = np.insert(slots, before, firsts), np.insert(labels, before, IGNORED)
+            for_pairs = [padded(before + np.arange(len(firsts)), examples, 0), padded(next_labels, examples, IGNORED)]
+            counts.append(int((next_labels != IGNORED).sum()))
+            room += examples
+        targets = padded(slots, room, self.batches.part_tokens - 1), padded(labels, room, IGNORED)
+        return (*self.framer.inputs(framed._replace(ids=ids)), *targets, *for_pairs), counts
 
-@torch.no_grad()
-def held_out_loss(model: BertForMaskedLM, batches: Batches, masker: Masker, log_frequencies: Tensor) -> HeldOutLoss:
-    """The mean loss at [MASK], over the same targets at every call."""
-    generator = torch.Generator(model.device).manual_seed(0)
-    sums = torch.zeros(3, dtype=torch.float64, device=model.device)
-    was_training = model.training
-    model.eval()
-    for vector in batches.once():
-        batch = batches.unpack(vector.to(model.device))
-        ids, slots, labels, targets = masker.for_evaluation(batch.words, generator)
-        unigram = -log_frequencies[labels.clamp(min=0)] * (labels != IGNORED)
-        sums += torch.stack([model.summed_loss(batch._replace(words=ids), slots, labels), unigram.sum(), targets])
-    model.train(was_training)
-    return HeldOutLoss(*(sums[:2] / sums[2].clamp(min=1)).tolist())
+    def losses(self, *inputs: Tensor) -> Tensor:
+        return self.model.summed_losses(self.framer.unpack(*inputs[:4]), *inputs[4:])
+
+    def evaluate(self, ranks: Ranks, log_frequencies: np.ndarray) -> dict[str, float]:
+        """Over the same targets at every call. All are hidden, as those left unchanged would flatter the model."""
+        sums, counts, unigram = torch.zeros(self.terms, dtype=torch.float64, device=ranks.device), [0] * self.terms, 0.0
+        for index, batch in enumerate(self.batches.once()):
+            for part in batch.parts:
+                inputs, part_counts = self.encode(part, 0, index, always_hide=True)
+                labels = inputs[5].numpy()
+                sums += self.losses(*(tensor.to(ranks.device) for tensor in inputs))
+                counts = np.add(counts, part_counts).tolist()
+                unigram -= float(log_frequencies[labels[labels != IGNORED]].sum())
+        unigram, *totals = ranks.sum([unigram, *sums.tolist(), *counts])
+        means = np.divide(totals[: self.terms], np.maximum(totals[self.terms :], 1)).tolist()
+        figures = dict(zip(("held_out_loss", "next_sentence_loss"), means, strict=False))
+        return figures | {"unigram_loss": unigram / max(totals[self.terms], 1)}

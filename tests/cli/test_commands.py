@@ -1,40 +1,17 @@
 import json
 import sysconfig
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 import transformers
-from typer.testing import CliRunner
 
-from fusedml.cli import app
 from tests.support import ON_GPU
-from tests.support.text import story
+from tests.support.commands import SMALL, assert_one_line_error, files, fusedml, metrics
+from tests.support.text import PHRASES, story
 
-SMALL = ["--preset", "tiny", "--seq-len", "16", "--batch-tokens", "32", "--steps", "2"]
-
-
-def fusedml(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def metrics(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture(autouse=True)
-def corpus(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "corpus.txt").write_text(story())
-
-
-def assert_one_line_error(result, message):
-    assert result.exit_code == 1
-    assert len(result.stderr.splitlines()) == 1
-    assert message in result.stderr
+pytestmark = pytest.mark.usefixtures("in_a_folder_with_a_corpus")
 
 
 def test_from_text_to_a_model_that_transformers_loads(tmp_path):
@@ -109,7 +86,13 @@ def test_no_path_trains_on_the_python_documentation(tmp_path, monkeypatch):
         (b"\x01\x02", ["bad.txt"], "only characters that the tokenizer drops"),
         (b"", ["\x1b[2J[b]gone.txt"], r"\x1b[2J[b]gone.txt does not exist"),
         (b"a" * 200, ["bad.txt"], "every token of the text is [UNK]: put spaces in words of over 100"),
-        (b"", ["."], "is a folder"),
+        (b"", [".", "--out", "."], "is the corpus's own folder"),
+        (b"", ["corpus.txt", "--encoding", "klingon"], "--encoding klingon is not a text encoding"),
+        (b"", ["corpus.txt", "--encoding", "utf-16"], "corpus.txt, line 1, is not UTF-16 text"),
+        (b"", ["corpus.txt", "--init-from", "."], "--preset is for a new model"),
+        (b"", ["corpus.txt", "--precision", "int8"], "--precision must be one of float32"),
+        (b"", ["corpus.txt", "--objective", "nsp"], "--objective must be one of mlm"),
+        (b"", ["corpus.txt", "--max-minutes", 0], "--max-minutes must be a positive number"),
         (b"{}", ["corpus.txt", "--tokenizer", "bad.txt"], "bad.txt is not a tokenizer.json"),
         (b"", ["corpus.txt", "--tokenizer", "bad.txt", "--vocab-size", 99], "--tokenizer brings its own"),
         (b"", ["corpus.txt", "--out", "bad.txt/run"], "bad.txt is a file"),
@@ -129,6 +112,46 @@ def test_a_fault_gets_one_line_and_leaves_the_disk_alone(content, arguments, mes
     before = files(tmp_path)
     assert_one_line_error(fusedml("pretrain", "--out", "run", *SMALL, *arguments), message)
     assert files(tmp_path) == before
+
+
+def test_next_sentence_prediction_learns_and_transformers_loads_it(tmp_path):
+    topics = [f"{phrase} . " * 12 for phrase in PHRASES]
+    (tmp_path / "corpus.txt").write_text("\n\n".join(topics * 30))
+    flags = ["--objective", "mlm+nsp", "--whole-word-masking", "--steps", 700, "--batch-tokens", 384, "--lr", 1e-3]
+    assert fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL, *flags).exit_code == 0
+    assert metrics(tmp_path / "run")[-1]["next_sentence_loss"] < 0.62
+
+    model, loading = transformers.BertForPreTraining.from_pretrained("run", output_loading_info=True)
+    assert not loading["missing_keys"]
+    pairs = transformers.AutoTokenizer.from_pretrained("run")(
+        ["red foxes jump high ."] * 2, ["red foxes jump high .", "old owls watch quietly ."], return_tensors="pt"
+    )
+    follows, from_elsewhere = model(**pairs).seq_relationship_logits.softmax(1)[:, 0]
+    assert follows > from_elsewhere + 0.1
+
+
+@pytest.mark.parametrize("kind", ["BertForMaskedLM", "BertModel", "BertForSequenceClassification"])
+def test_continuing_from_any_checkpoint(kind, tmp_path):
+    assert fusedml("pretrain", "corpus.txt", "--out", "first", *SMALL).exit_code == 0
+    source = getattr(transformers, kind).from_pretrained("first")
+    source.save_pretrained("first")
+    result = fusedml("pretrain", "corpus.txt", "--out", "run", "--init-from", "first", *SMALL[2:], "--lr", 1e-9)
+    assert ("has no cls.predictions" in result.stdout) == (kind != "BertForMaskedLM")
+    trained = transformers.BertForMaskedLM.from_pretrained("run")
+    torch.testing.assert_close(trained.bert.encoder.state_dict(), source.base_model.encoder.state_dict())
+
+
+def test_a_tokenizer_that_does_not_cover_the_text_is_reported_before_training(tmp_path):
+    assert fusedml("pretrain", "corpus.txt", "--out", "first", *SMALL).exit_code == 0
+    (tmp_path / "greek.txt").write_text("red \u03b1\u03b2 " * 50)
+    output = fusedml("pretrain", "greek.txt", "--out", "run", "--tokenizer", "first", *SMALL).stdout
+    assert output.index("50% of the tokens are [UNK]; its tokenizer does not cover") < output.index("Training BERT")
+
+
+def test_running_out_of_memory_names_the_flag(monkeypatch, tmp_path):
+    monkeypatch.setattr("fusedml.training.trainer.Trainer.step", mock.Mock(side_effect=torch.OutOfMemoryError()))
+    assert_one_line_error(fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL), "lower --batch-tokens")
+    assert not files(tmp_path / "run")
 
 
 def test_an_earlier_run_is_never_overwritten(tmp_path):

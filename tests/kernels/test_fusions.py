@@ -158,6 +158,17 @@ def test_the_activations_dropout_has_its_rate_and_one_mask_both_ways():
     torch.testing.assert_close(output_and_gradients(ours, inputs, grad)[0], expected, rtol=1e-4, atol=1e-4)
 
 
+def test_checkpointing_redraws_the_activations_mask_where_inference_prefers_torch(monkeypatch):
+    monkeypatch.setattr(backend, "prefers_torch", lambda _: not torch.is_grad_enabled())
+    layer, x = modules.TransformerEncoderLayer(32, 2, 64, dropout=0.0).to(DEVICE).half(), randn(5, 3, 32).half()
+    layer.dropout.p, outputs = 0.3, []
+    for recording in (False, True):
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(recording):
+            outputs.append(layer(x))
+    torch.testing.assert_close(*outputs, rtol=0, atol=0.02)
+
+
 def test_frozen_weights_change_no_other_gradient():
     inputs = feed_forward_inputs(9, 24, 40, torch.float16)
     expected, grad = output_and_gradients(functional.feed_forward_layer_norm, inputs)

@@ -114,6 +114,17 @@ def test_a_confident_row_s_gradient_keeps_its_digits():
     assert (ours["hidden"] - exact["hidden"]).abs().max() < 0.01 * exact["hidden"].abs().max()
 
 
+def test_a_confident_float16_row_s_other_classes_do_not_underflow():
+    hidden, weight = (
+        torch.zeros(1, 16, device=DEVICE).half().requires_grad_(),
+        torch.ones(8192, 16, device=DEVICE).half(),
+    )
+    bias = torch.zeros(8192, device=DEVICE).index_fill(0, torch.tensor(0, device=DEVICE), 18)
+    (65536 * linear_cross_entropy(hidden, weight, bias, bias[:1].long() * 0, dtype=torch.float32)).backward()
+    # Every class has the same weights, so the terms cancel. The target's alone is 8.
+    assert hidden.grad.abs().max() < 0.4
+
+
 def test_padded_columns_are_not_counted():
     hidden, weight = torch.zeros(2, 16, device=DEVICE).half(), randn(30522, 16).half()
     loss = linear_cross_entropy(hidden, weight, None, torch.tensor([0, 30521], device=DEVICE), dtype=torch.float32)

@@ -239,7 +239,7 @@ def test_loss_only_runs_the_last_layer_on_labelled_tokens_alone(name, checkpoint
 
 
 @pytest.mark.usefixtures("_picking")
-@pytest.mark.parametrize("change", ["repeated layer", "causal", "hidden states", "adapter"])
+@pytest.mark.parametrize("change", ["repeated layer", "causal", "hidden states", "frozen key", "compiled layers"])
 def test_picking_rows_changes_no_result(change):
     pair, batch = patched_and_stock(CLASSIFIER), batch_for(CLASSIFIER, [[1] * 7] * 4)
     options = {"causal": {"is_causal": True}, "hidden states": {"output_hidden_states": True}}.get(change, {})
@@ -247,6 +247,8 @@ def test_picking_rows_changes_no_result(change):
         layers = model.bert.encoder.layer
         if change == "repeated layer":
             layers[0] = layers[1]
-        if change == "adapter":
+        if change == "frozen key":
             layers[1].attention.self.key.weight.requires_grad_(False)
+        for layer in layers if change == "compiled layers" else ():
+            layer.compile(backend="eager")
     assert_twins(*pair, lambda model: model(**batch, **options))

@@ -5,8 +5,10 @@ import random
 import numpy as np
 
 from fusedml.training import cache
-from fusedml.training.batches import Batches
+from fusedml.training.batches import Sharing
 from fusedml.training.corpus import Corpus
+from fusedml.training.masking import Masker
+from fusedml.training.objective import Objective
 from fusedml.training.split import Spans
 
 PHRASES = [
@@ -33,8 +35,13 @@ def corpus_of(content, folder, name="corpus.txt"):
     return Corpus([folder / name])
 
 
-def story_batches(folder, seq_len=16, batch_tokens=64):
+def story_objective(folder, model_for, seq_len=16, batch_tokens=64, sharing=None, **masking):
+    """`model_for` makes the model from the size of the vocabulary."""
     corpus = corpus_of(story(), folder)
-    tokenizer = cache.trained_tokenizer(corpus, 200)
+    tokenizer = cache.trained_tokenizer(corpus, 90)
     tokens, boundaries = cache.tokenized(corpus, tokenizer)
-    return tokenizer, Batches(tokens, Spans(boundaries[:-1], np.diff(boundaries)), tokenizer, seq_len, batch_tokens)
+    model, documents = model_for(tokenizer.get_vocab_size()), Spans(boundaries[:-1], np.diff(boundaries))
+    masker = Masker(tokenizer, **masking)
+    return tokenizer, Objective(
+        model, tokens, documents, tokenizer, masker, seq_len, batch_tokens, sharing or Sharing()
+    )

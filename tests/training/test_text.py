@@ -3,10 +3,12 @@
 import gzip
 import json
 import random
+import tracemalloc
 
 import pytest
 
-from fusedml.training import cache, corpus, vocabulary
+from fusedml.training import cache, text_files, vocabulary
+from fusedml.training.corpus import Corpus
 from tests.support.text import corpus_of, story
 
 CLEAN = "One two.\nThree café.\n\nFour.\n"
@@ -19,6 +21,14 @@ CLEAN = "One two.\nThree café.\n\nFour.\n"
         ("windows.TXT", CLEAN.replace("\n", "\r\n")),
         ("mac.txt", CLEAN.replace("\n", "\r")),
         ("spaces.txt", "\n \n" + CLEAN.replace("\n\n", " \n\t\n\n") + "\n\n"),
+        (
+            "rows.jsonl",
+            '\ufeff{"id": 1, "Text": "One two.\\r\\nThree caf\\u00e9."}\r\n\r\n{"text": null}\n{"text": "Four."}',
+        ),
+        ("rows.JSONL.gz", gzip.compress('{"text": "One two.\\n\\nThree café."}\n{"text": " Four."}\n'.encode())),
+        ("rows.csv", 'id,text\n1,"One two.\nThree café."\n2,Four.\n'),
+        ("excel.CSV", '\ufeffMy notes;;\r\n;;\r\n TEXT ;id;\r\n"One two.\r\nThree café.";1;\r\n;;\r\n\r\nFour.\r\n'),
+        ("rows.tsv", 'id\ttext\n1\t"One two.\nThree café."\n2\tFour.\n'),
         ("unended", CLEAN.rstrip()),
         ("packed.txt.GZ", gzip.compress(CLEAN.encode())),
     ],
@@ -30,8 +40,80 @@ def test_however_it_was_saved_the_text_is_the_same(name, content, tmp_path):
     assert saved.digest == corpus_of(CLEAN, tmp_path).digest
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "gb18030"])
+def test_a_named_encoding(encoding, tmp_path):
+    (tmp_path / "other.txt").write_bytes(CLEAN.encode(encoding))
+    assert Corpus([tmp_path / "other.txt"], encoding=encoding).digest == corpus_of(CLEAN, tmp_path).digest
+
+
+def test_a_folder_is_read_in_order_without_hidden_files_other_kinds_or_the_output(tmp_path):
+    files = {"text/a.txt": "One two.\nThree café.", "text/B/c.CSV": "text\nFour.", "text/empty.txt": ""}
+    files |= dict.fromkeys(("text/.git/x.txt", "text/._a.txt", "text/photo.png", "text/run/metrics.jsonl"), "\0")
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    (tmp_path / "text/loop").symlink_to(tmp_path / "text")
+    assert Corpus([tmp_path / "text"], without=tmp_path / "text/run").digest == corpus_of(CLEAN, tmp_path).digest
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": ', "a.jsonl, line 3, is not valid JSON"),
+        ("a.jsonl", '{"body": "a"}', "line 1, has no 'text' among 'body'; choose one with --text-field"),
+        ("a.jsonl", '["a"]', "line 1, must hold a JSON object"),
+        ("a.jsonl", '{"text": ["a"]}', "line 1, has a JSON list as its 'text'"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1, holds half of a surrogate pair"),
+        ("a.csv", "body;id\ntext;1\n", "a.csv, line 1, has no column 'text' among 'body', 'id'"),
+        ("a.csv", "Notes, 2026\ntext,id\na,1\n", "delete that line if it is a title"),
+        ("a.csv", 'text\n"a\nb"\nc, d\n', "line 4, has 2 cells and its header has 1"),
+        ("a.csv", 'text\na\n"b\nc\n', "line 3, has a quote that is not closed"),
+        ("a.csv", "text,Text\na,b\n", "two columns called 'text'"),
+        ("a.csv", "text\n", "holds no text"),
+        ("a.txt.gz", gzip.compress(b"words " * 999)[:-9], "not a whole gzip file"),
+        ("a.parquet", "", "save it as .jsonl or .csv"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.isprintable() else "",
+)
+def test_a_fault_names_the_file_and_the_line(name, content, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        corpus_of(content, tmp_path, name)
+
+
+def test_cased_keeps_case_and_accents(tmp_path):
+    text = corpus_of("Café café cafe", tmp_path)
+    for cased, expected in ((False, ["cafe", "cafe"]), (True, ["Café", "café"])):
+        assert cache.trained_tokenizer(text, 100, cased).encode("Café café").tokens[1:-1] == expected
+
+
+def test_a_long_text_s_vocabulary_comes_from_all_through_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(vocabulary, "_MOST_CHARACTERS", 100)
+    text = corpus_of("first\n" * 500 + "other\n" * 500, tmp_path)
+    assert 90 <= sum(map(len, vocabulary._sample(text, ""))) <= 110
+    assert {"first", "other"} <= vocabulary.train_tokenizer(text, 100).get_vocab().keys()
+
+
+def test_tokenizing_takes_no_more_memory_for_more_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_CHARACTERS_AT_ONCE", 2000)
+    tokenizer, peaks = cache.trained_tokenizer(corpus_of(story(), tmp_path), 100), []
+    for documents in (1000, 10_000):
+        (tmp_path / "long.txt").write_text("red foxes\n\n" * documents)
+        tracemalloc.start()
+        assert len(cache.tokenized(Corpus([tmp_path / "long.txt"]), tokenizer).boundaries) == documents + 1
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_an_older_checkpoint_s_word_list(tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join([*vocabulary.SPECIAL_TOKENS, "red", "Red", "##s"]) + "\n")
+    assert vocabulary.load_tokenizer(tmp_path).encode("Reds [MASK]").ids == [2, 5, 7, 4, 3]
+    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false}')
+    assert vocabulary.load_tokenizer(tmp_path).encode("Reds").ids == [2, 6, 7, 3]
+
+
 def test_an_overlong_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "LONGEST_LINE", 10)
+    monkeypatch.setattr(text_files, "LONGEST_LINE", 10)
     assert next(corpus_of("x" * 10 + "\n", tmp_path).lines()) == "x" * 10
     with pytest.raises(ValueError, match="line 2, has over 10 characters"):
         corpus_of("ok\n" + "x" * 11 + "\n", tmp_path)
@@ -83,7 +165,7 @@ def test_tokens_are_reused_only_for_the_same_text_and_tokenizer(tmp_path, monkey
     assert (cache.tokenized(text, tokenizer).tokens.tolist(), len(written)) == (tokens, 1)
     assert len(cache.tokenized(other_text, tokenizer).tokens) < len(tokens)
     assert len(cache.tokenized(text, other_tokenizer).tokens) > len(tokens)
-    for kind in ("tokens", "npy", "json"):
+    for kind in ("tokens", "boundaries", "json"):
         for path in cache.cache_folder().glob(f"*.{kind}"):
             path.write_bytes(b"")
         assert cache.tokenized(text, cache.trained_tokenizer(text, 200)).tokens.tolist() == tokens

@@ -21,6 +21,8 @@ from fusedml.kernels.pieces.softmax import LN_2, LOG2_E, finite_or_zero, softmax
 from fusedml.kernels.settings import Gpu, Settings, Tunable, gpu_of, persistent_programs
 
 _MAX_SPLITS = 64
+# Terms are at most 1, and in float16 those of a confident row's other classes would underflow.
+_LIFT = tl.constexpr(2.0**15)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -56,11 +58,12 @@ def _logit_statistics_kernel(hidden_ptr, weight_ptr, bias_ptr, target_ptr, parti
         logits = tl.where(column[None, :] < classes, logits, float("-inf"))
         terms, shrink, row_max, row_sum = softmax_step(logits, LOG2_E, 1.0, row_max, row_sum)
         if mixture_ptr is not None:
-            terms = tl.where(is_target, 0.0, terms).to(weight.dtype)
+            terms = tl.where(is_target, 0.0, terms * _LIFT).to(weight.dtype)
             mixture = tl.dot(terms, weight, mixture * shrink[:, None], input_precision=PRECISION)
 
     if mixture_ptr is not None:
-        store_result(mixture_ptr + tl.cast(split, tl.int64) * rows * WIDTH, row, col, rows, mixture, WIDTH)
+        store_result(mixture_ptr + tl.cast(split, tl.int64) * rows * WIDTH, row, col, rows, mixture * (1.0 / _LIFT),
+                     WIDTH)
     plane = tl.cast(splits, tl.int64) * rows
     partial_ptrs = partial_ptr + tl.cast(split, tl.int64) * rows + row
     tl.store(partial_ptrs, row_max, mask=row < rows)

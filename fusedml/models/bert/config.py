@@ -1,6 +1,6 @@
 """BERT's sizes and options, under transformers' names."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from fusedml.models import folder
@@ -9,6 +9,7 @@ from fusedml.models import folder
 PRESETS = {"tiny": (2, 128), "mini": (4, 256), "small": (4, 512), "medium": (8, 512), "base": (12, 768)}
 
 _GELU_FORMS = {"gelu": "none", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh"}
+_PROBLEM_TYPES = (None, "regression", "single_label_classification", "multi_label_classification")
 # Settings of transformers' BERT that change its answers, and the one value of each that is implemented here.
 _FIXED = {
     "model_type": "bert",
@@ -37,6 +38,11 @@ class BertConfig:
     output_hidden_states: bool = False
     # Whatever else a loaded config.json held, to be written back on saving.
     other: dict[str, Any] = field(default_factory=dict, repr=False)
+    # For task heads. Give the labels' names, or else just their number.
+    id2label: dict[int, str] | None = None
+    num_labels: int | None = None
+    problem_type: str | None = None
+    classifier_dropout: float | None = None
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self) if each.type is int):
@@ -53,6 +59,37 @@ class BertConfig:
             )
         if self.hidden_act not in list(_GELU_FORMS):
             raise ValueError(f"hidden_act must be one of {', '.join(_GELU_FORMS)}, not {self.hidden_act!r}")
+        self._settle_labels()
+
+    def _settle_labels(self) -> None:
+        if self.problem_type not in _PROBLEM_TYPES:
+            raise ValueError(f"problem_type must be one of {_PROBLEM_TYPES}, not {self.problem_type!r}")
+        if self.id2label is not None:
+            names = {str(index): name for index, name in self.id2label.items()}  # JSON's keys are strings
+            if names.keys() != set(map(str, range(len(names)))) or self.num_labels not in (None, len(names)):
+                raise ValueError("id2label must name each label from 0 to num_labels - 1")
+            self.id2label, self.num_labels = {index: names[str(index)] for index in range(len(names))}, len(names)
+        self.num_labels = 2 if self.num_labels is None else self.num_labels
+        if not isinstance(self.num_labels, int) or self.num_labels < 1:
+            raise ValueError(f"num_labels must be a positive integer, not {self.num_labels!r}")
+
+    @property
+    def label_names(self) -> list[str]:
+        if self.id2label is not None:
+            return list(self.id2label.values())
+        return [f"LABEL_{index}" for index in range(self.num_labels or 0)]
+
+    @property
+    def label2id(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.label_names)}
+
+    def changed(self, label2id: dict[str, int] | None = None, **changes: Any) -> "BertConfig":
+        """A copy, in which new labels take the place of the old ones."""
+        if label2id is not None:
+            changes.setdefault("id2label", {index: name for name, index in label2id.items()})
+        if "id2label" in changes or changes.get("num_labels", self.num_labels) != self.num_labels:
+            changes = {"id2label": None, "num_labels": None} | changes
+        return replace(self, **changes)
 
     @property
     def gelu_approximation(self) -> str:
@@ -77,7 +114,7 @@ class BertConfig:
             if settings.get(name, value) not in (value, None):
                 raise ValueError(f"{name} is {settings[name]!r}, and fusedml's BERT has only {value!r}")
         known = {each.name for each in fields(cls)} - {"other"}
-        other = {name: value for name, value in settings.items() if name not in known}
+        other = {name: value for name, value in settings.items() if name not in (*known, "label2id")}
         return cls(**{name: settings[name] for name in known & settings.keys()}, other=other)
 
     @classmethod
@@ -86,4 +123,6 @@ class BertConfig:
 
     def to_dict(self) -> dict[str, Any]:
         settings = asdict(self)
+        del settings["num_labels"]  # transformers counts the names
+        settings |= {"id2label": dict(enumerate(self.label_names)), "label2id": self.label2id}
         return {**settings.pop("other"), **settings, "model_type": "bert"}

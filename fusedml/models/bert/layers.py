@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fusedml import functional
 from fusedml.models.bert.config import BertConfig
 from fusedml.modules import attending, blocks
-from fusedml.modules.hooks import is_plain
+from fusedml.modules.hooks import is_observed, is_plain
 from fusedml.modules.packing import Sequences
 
 
@@ -107,9 +107,9 @@ class Encoder(nn.Module):
 
         Any picks in `sequences` apply to the last layer.
         """
-        if not self.layer and sequences.picks is not None:
-            return [hidden.index_select(0, sequences.picks.slots)]
         earlier, whole = [], sequences._replace(picks=None)
+        if sequences.picks is not None and any(map(is_observed, self.layer[-1].modules())):  # it should see every token
+            return [self.forward(hidden, whole)[-1].index_select(0, sequences.picks.slots)]
         for count, layer in enumerate(self.layer, 1):
             if every_layer:
                 earlier.append(hidden)

@@ -1,8 +1,9 @@
-"""BERT with its masked-language-model head."""
+"""BERT with its pretraining heads."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedml import functional
@@ -10,11 +11,15 @@ from fusedml.models.bert.config import BertConfig
 from fusedml.models.bert.layers import DenseGelu
 from fusedml.models.bert.model import BertModel, PackedBatch
 from fusedml.models.bert.pretrained import PretrainedBert
-from fusedml.models.outputs import HeadOutput
+from fusedml.models.outputs import HeadOutput, PreTrainingOutput
 from fusedml.modules import LayerNorm, blocks
 from fusedml.modules.hooks import is_plain_linear
 
 IGNORED = -100
+
+Inputs = tuple[
+    Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None
+]  # as `BertModel.pack` takes them
 
 
 class Transform(DenseGelu):
@@ -48,30 +53,62 @@ class Predictions(nn.Module):
 
 
 class Heads(nn.Module):
-    def __init__(self, config: BertConfig) -> None:
+    def __init__(self, config: BertConfig, next_sentence: bool) -> None:
         super().__init__()
         self.predictions = Predictions(config)
+        if next_sentence:
+            self.seq_relationship = nn.Linear(config.hidden_size, 2)
 
 
-class BertForMaskedLM(PretrainedBert):
-    """transformers' BertForMaskedLM, except for two things that save most of the work.
-
-    Logits at padded positions are zero unless they have labels. In training mode with `labels`, the head runs
-    on labelled positions alone, and `logits` is None.
+class _WithPredictions(PretrainedBert):
+    """Logits at padded positions are zero unless they have labels. In training mode with labels, the last layer and
+    the head run on labelled positions alone, and there are no logits for tokens.
     """
 
-    def __init__(self, config: BertConfig) -> None:
+    _ADDED_FOR_PRETRAINING = ("bert.pooler", "cls.predictions", "cls.seq_relationship")
+
+    def __init__(self, config: BertConfig, next_sentence: bool) -> None:
         super().__init__(config)
-        self.bert = BertModel(self.config, add_pooling_layer=False)
-        self.cls = Heads(self.config)
+        self.bert = BertModel(self.config, add_pooling_layer=next_sentence)
+        self.cls = Heads(self.config, next_sentence)
         self._initialize(self.cls)
         if self.config.tie_word_embeddings:
             self.cls.predictions.decoder.weight = self.bert.embeddings.word_embeddings.weight
 
-    def summed_loss(self, batch: PackedBatch, slots: Tensor, labels: Tensor) -> Tensor:
-        """The loss at the distinct tokens `slots`. Shapes are fixed and nothing is read back, for CUDA graphs."""
-        slots, order = slots.sort()
-        return self.cls.predictions.loss(self.bert.encode_at(batch, slots), labels[order], "sum")
+    def _predict(
+        self, inputs: Inputs, labels: Tensor | None, every_layer: bool
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None, tuple[Tensor, ...] | None]:
+        """The loss, the logits, the first tokens' last hidden states if there is a pooler, and all hidden states."""
+        batch, packing = self.bert.pack(*inputs, None if labels is None else labels != IGNORED)
+        firsts = None if self.bert.pooler is None else packing.firsts()
+        labels = None if labels is None else packing.pack(labels)
+        states = None
+        if labels is not None and self.training and not every_layer:
+            read = labels != IGNORED
+            slots = (read if firsts is None else read.index_fill(0, firsts, True)).nonzero()[:, 0]
+            last, labels = self.bert.encode_at(batch, slots), labels[slots]
+            firsts = None if firsts is None else torch.searchsorted(slots, firsts)
+        else:
+            states = self.bert.encode(batch, every_layer)
+            last = states[-1]
+
+        head, loss, logits = self.cls.predictions, None, None
+        if labels is not None:
+            slots = (labels != IGNORED).nonzero()[:, 0]
+            loss = head.loss(last.index_select(0, slots), labels[slots], "mean")
+        if labels is None or not self.training:
+            logits = packing.unpack(head(last))
+        hidden_states = tuple(map(packing.unpack, states)) if states and every_layer else None
+        return loss, logits, None if firsts is None else last.index_select(0, firsts), hidden_states
+
+
+class BertForMaskedLM(_WithPredictions):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__(config, next_sentence=False)
+
+    def summed_losses(self, batch: PackedBatch, slots: Tensor, labels: Tensor) -> Tensor:
+        """The loss at the ascending tokens `slots`, as a vector of one. Nothing is read back, for CUDA graphs."""
+        return self.cls.predictions.loss(self.bert.encode_at(batch, slots), labels, "sum")[None]
 
     def forward(
         self,
@@ -86,22 +123,47 @@ class BertForMaskedLM(PretrainedBert):
         output_attentions: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
-        output_hidden_states = self._wants_hidden_states(output_hidden_states, output_attentions)
-        words = inputs_embeds if input_ids is None else input_ids
-        if labels is not None and words is not None and labels.shape != words.shape[:2]:
-            raise ValueError(f"labels must have shape {list(words.shape[:2])}, not {list(labels.shape)}")
-        wanted = None if labels is None else labels != IGNORED
-        batch, packing = self.bert.pack(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, wanted)
-        loss_only = labels is not None and self.training and not output_hidden_states
-        states = [] if loss_only else self.bert.encode(batch, output_hidden_states)
+        every_layer = self._wants_hidden_states(output_hidden_states, output_attentions)
+        inputs = input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
+        loss, logits, _, states = self._predict(inputs, labels, every_layer)
+        return HeadOutput.of(loss, logits, states).given(return_dict)
 
-        head, loss, logits = self.cls.predictions, None, None
-        if labels is not None:
-            labels = packing.pack(labels)
-            slots = (labels != IGNORED).nonzero()[:, 0]
-            hidden = self.bert.encode_at(batch, slots) if loss_only else states[-1].index_select(0, slots)
-            loss = head.loss(hidden, labels[slots], "mean")
-        if labels is None or not self.training:
-            logits = packing.unpack(head(states[-1]))
-        output = HeadOutput.of(loss, logits, tuple(map(packing.unpack, states)) if output_hidden_states else None)
-        return output.to_tuple() if return_dict is False else output
+
+class BertForPreTraining(_WithPredictions):
+    """With next-sentence prediction too. As in transformers, there is a loss only given both kinds of label."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__(config, next_sentence=True)
+
+    def summed_losses(
+        self, batch: PackedBatch, slots: Tensor, labels: Tensor, firsts: Tensor, next_labels: Tensor
+    ) -> Tensor:
+        """Both losses. `firsts` says which of the slots open a sequence."""
+        hidden = self.bert.encode_at(batch, slots)
+        next_logits = self.cls.seq_relationship(self.bert.pool(hidden.index_select(0, firsts)))
+        next_loss = F.cross_entropy(next_logits.float(), next_labels.long(), reduction="sum")
+        return torch.stack([self.cls.predictions.loss(hidden, labels, "sum"), next_loss])
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        next_sentence_label: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> Any:
+        every_layer = self._wants_hidden_states(output_hidden_states, output_attentions)
+        inputs = input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
+        loss, logits, firsts, states = self._predict(
+            inputs, None if next_sentence_label is None else labels, every_layer
+        )
+        next_logits = self.cls.seq_relationship(self.bert.pool(firsts))
+        if loss is not None and next_sentence_label is not None:
+            loss = loss + F.cross_entropy(next_logits.to(loss.dtype), next_sentence_label.flatten().long())
+        return PreTrainingOutput.of(loss, logits, next_logits, states).given(return_dict)

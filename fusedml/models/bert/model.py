@@ -53,6 +53,11 @@ class BertModel(PretrainedBert):
         hidden = self.embeddings(batch.words, batch.position_ids, batch.token_type_ids)
         return self.encoder(hidden, batch.sequences, every_layer)
 
+    def pool(self, firsts: Any) -> Tensor:
+        """The pooler's output, from the last hidden state of each sequence's first token."""
+        assert self.pooler is not None
+        return self.pooler(firsts[:, None])
+
     def encode_at(self, batch: PackedBatch, slots: Tensor) -> Tensor:
         """The last hidden state at these ascending tokens, which are all that the last layer then computes."""
         return self.encode(batch._replace(sequences=batch.sequences.picking(slots)))[-1]
@@ -73,8 +78,7 @@ class BertModel(PretrainedBert):
         batch, packing = self.pack(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         states = tuple(map(packing.unpack, self.encode(batch, output_hidden_states)))
         pooled = None if self.pooler is None else self.pooler(states[-1])
-        output = EncoderOutput.of(states[-1], pooled, states if output_hidden_states else None)
-        return output.to_tuple() if return_dict is False else output
+        return EncoderOutput.of(states[-1], pooled, states if output_hidden_states else None).given(return_dict)
 
     def pack(
         self,
@@ -83,11 +87,15 @@ class BertModel(PretrainedBert):
         token_type_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        wanted: Tensor | None = None,
+        wanted: Tensor | bool | None = None,
     ) -> tuple[PackedBatch, Packing]:
         """Packs transformers' padded inputs. `wanted` marks positions to compute even if they are padding."""
         words = self._checked_words(input_ids, inputs_embeds)
         (batch, length), device = words.shape[:2], words.device
+        if isinstance(wanted, bool):
+            wanted = torch.full((batch, length), wanted, device=device)
+        elif wanted is not None and wanted.shape != (batch, length):
+            raise ValueError(f"labels must have shape {[batch, length]}, not {list(wanted.shape)}")
         if position_ids is None:
             if length > (positions := self.config.max_position_embeddings):
                 raise ValueError(f"the batch is {length} tokens long, and the model has {positions} positions")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedml.models.bert.layers import SelfAttention
-from fusedml.models.bert.masked_lm import BertForMaskedLM
+from fusedml.models.bert.masked_lm import BertForMaskedLM, BertForPreTraining
 
 # Where the first heads of each layer look, relative to their own token. Any further heads stay random.
 _OFFSETS = (-1, 1, -2, 2)
@@ -19,7 +19,7 @@ _GAIN = 0.9
 
 
 @torch.no_grad()
-def start_on_neighbours(model: BertForMaskedLM, log_frequencies: Tensor) -> None:
+def start_on_neighbours(model: BertForMaskedLM | BertForPreTraining, log_frequencies: Tensor) -> None:
     """Changes a fresh model in place. `log_frequencies` is each token's log share of the corpus."""
     config, embeddings = model.config, model.bert.embeddings
     head_size = config.hidden_size // config.num_attention_heads

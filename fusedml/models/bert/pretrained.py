@@ -1,6 +1,6 @@
 """Loading and saving, for BERT and every head on it."""
 
-import dataclasses
+import warnings
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,10 @@ _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNor
 
 
 class PretrainedBert(nn.Module):
+    # The parts that a checkpoint made for something else would lack.
+    _ADDED_FOR_A_TASK: tuple[str, ...] = ()
+    _ADDED_FOR_PRETRAINING: tuple[str, ...] = ()
+
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         # A transformers config is welcome too.
@@ -31,12 +35,27 @@ class PretrainedBert(nn.Module):
     def from_pretrained(cls, source: folder.Source, *, dtype: torch.dtype | str | None = None, **changes: Any) -> Self:
         """Loads a folder or a hub model, in eval mode and by default in the dtype that it was saved in.
 
-        `changes` overrule fields of its config. Other heads' weights are passed over; a missing one is an error.
+        `changes` overrule fields of its config. Other heads' weights are passed over. A task's head that is missing
+        starts from random weights, with a warning, and any other missing weight is an error.
         """
+        model, fresh = cls._load(source, dtype, changes, cls._ADDED_FOR_A_TASK, resizing=False)
+        if fresh:
+            warnings.warn(f"{source} has no {', '.join(fresh)}, so that is random and needs training", stacklevel=2)
+        return model
+
+    @classmethod
+    def with_new_head(cls, source: folder.Source, dtype: torch.dtype, **changes: Any) -> tuple[Self, list[str]]:
+        """For training on. Also returns the parts of the head that were missing or of another size, and are random."""
+        return cls._load(source, dtype, changes, cls._ADDED_FOR_A_TASK + cls._ADDED_FOR_PRETRAINING, resizing=True)
+
+    @classmethod
+    def _load(
+        cls, source: folder.Source, dtype: Any, changes: dict[str, Any], optional: tuple[str, ...], resizing: bool
+    ) -> tuple[Self, list[str]]:
         kind: Any = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
         if not (kind is None or (isinstance(kind, torch.dtype) and kind.is_floating_point)):
             raise ValueError(f"dtype must be a floating-point dtype or its name, not {dtype!r}")
-        config = dataclasses.replace(BertConfig.from_pretrained(source), **changes)
+        config = BertConfig.from_pretrained(source).changed(**changes)
         weights = {_plain_key(key): tensor for key, tensor in folder.read_weights(source).items()}
         with torch.device("meta"):
             model = cls._to_hold(config, weights)
@@ -45,14 +64,19 @@ class PretrainedBert(nn.Module):
         for name, param in model.named_parameters(remove_duplicate=False):
             aliases.setdefault(param, []).append(name)
         state: dict[str, Tensor] = {}
+        fresh = set()
         for param, names in aliases.items():
             stored = [weights[key] for key in map(_plain_key, names) if key in weights]
+            part = next((part for part in optional if names[0].startswith(f"{part}.")), None)
+            if part and (not stored or (resizing and stored[0].shape != param.shape)):
+                fresh.add(part)
+                stored = [_fresh_value(names[0], param.shape, config)]
             _check_stored(stored, names, param.shape, source)
             kind = kind or stored[0].dtype
             # One Parameter under all its names keeps tied weights tied. The copy frees it from the mapped file.
             state |= dict.fromkeys(names, nn.Parameter(stored[0].to(kind, copy=True)))
         model.load_state_dict(state, assign=True)
-        return model.eval()
+        return model.eval(), sorted(fresh)
 
     def save_pretrained(self, path: folder.Source) -> None:
         """Writes config.json and model.safetensors, which transformers loads too."""
@@ -97,6 +121,12 @@ def _plain_key(key: str) -> str:
     for old, new in _OLD_NAMES.items():
         key = key.replace(old, new)
     return key.removeprefix("bert.")
+
+
+def _fresh_value(name: str, shape: torch.Size, config: BertConfig) -> Tensor:
+    if len(shape) > 1:
+        return config.initializer_range * torch.randn(shape)
+    return torch.ones(shape) if name.endswith("LayerNorm.weight") else torch.zeros(shape)
 
 
 def _check_stored(stored: list[Tensor], names: list[str], shape: torch.Size, source: folder.Source) -> None:
