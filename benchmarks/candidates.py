@@ -64,6 +64,19 @@ def _joint_tiles(size: dict[str, Any]) -> Iterator[Settings]:
             yield {"BLOCK_ROWS": rows, "BLOCK_OUTPUTS": outputs, "num_warps": warps, **rest}
 
 
+def _image_tiles(size: dict[str, Any]) -> Iterator[Settings]:
+    for elements, warps, run in product((1024, 2048, 4096), (4, 8), (64, 128, 256)):
+        positions, channels = (elements // run, run) if size["channels_last"] else (run, elements // run)
+        if channels <= 64 or not size["channels_last"]:  # one table entry serves every width from 64 up
+            yield {"BLOCK_POSITIONS": positions, "BLOCK_CHANNELS": channels, "num_warps": warps}
+
+
+def _team_tiles(size: dict[str, Any]) -> Iterator[Settings]:
+    for tile in _grid(BLOCK_BATCH=(16, 32, 64), BLOCK_UNITS=(16, 32, 64), BLOCK_DEPTH=(64, 128, 256), num_warps=(4, 8)):
+        if tile["BLOCK_BATCH"] <= max(size["batch"], 16) and tile["BLOCK_DEPTH"] <= max(size["units"], 64):
+            yield tile | {"num_stages": 3}
+
+
 def _class_tiles(size: dict[str, Any]) -> Iterator[Settings]:
     for elements, warps in product((1024, 2048, 4096, 8192), (4, 8)):
         classes = min(power_of_two(size["classes"]), elements)
@@ -94,6 +107,13 @@ _TOY_CLASSES = {"classes": 600, "tokens": 9}
 _BY_QUERIES, _BY_KEYS = _attention("BLOCK_QUERIES", "BLOCK_KEYS"), _attention("BLOCK_KEYS", "BLOCK_QUERIES")
 _NARROW, _WIDE = _widths(128, 256), _widths(384, 512, 768)
 _TOY_VOCABULARY = {"width": 16, "tokens": 9, "classes": 8192}
+_IMAGES: list[dict[str, Any]] = [
+    {"channels_last": True},
+    {"channels_last": False},
+    {"channels_last": False, "side": 7, "channels": 2048},
+]
+_LAYERS = [{"units": units, "batch": batch} for units, batch in product((128, 256, 512, 1024), (16, 64, 256))]
+_TOY_LAYER = {"units": 16, "batch": 2, "tokens": 6}
 _BY_FEATURES = _whole_row_products("BLOCK_ROWS", "BLOCK_FEATURES", (32, 64), STRIP=(8, 16, 32))
 _BY_UNITS = _whole_row_products("BLOCK_ROWS", "BLOCK_UNITS", (32, 64), STRIP=(16, 32))
 _BY_OUTPUTS = _whole_row_products("BLOCK_ROWS", "BLOCK_OUTPUTS", (32, 64))
@@ -123,6 +143,11 @@ SEARCHES = {
     "feed_forward_backward": Search("feed_forward", "feed_forward_backward", _NARROW, _TOY_ROWS, _BY_UNITS),
     "logit_mixture": Search("linear_cross_entropy", "logit_statistics", _NARROW, _TOY_VOCABULARY, _BY_CLASSES),
     "class_gradient": Search("linear_cross_entropy", "class_gradient", _NARROW, _TOY_VOCABULARY, _BY_ROWS),
+    "batch_norm": Search(
+        "batch_norm", "batch_norm_sums", _IMAGES, _IMAGES[0] | {"tokens": 98, "channels": 4, "side": 7}, _image_tiles
+    ),
+    "recurrence_forward": Search("recurrence", "recurrence_forward", _LAYERS, _TOY_LAYER, _team_tiles),
+    "recurrence_backward": Search("recurrence", "recurrence_backward", _LAYERS, _TOY_LAYER, _team_tiles),
     "embedding_forward": Search("embedding", "embedding_forward", _MODELS, _TOY_EMBEDDING, _whole_rows),
     "embedding_backward": Search("embedding", "embedding_backward", _MODELS, _TOY_EMBEDDING, _whole_rows),
     "linear_cross_entropy_forward": Search("linear_cross_entropy", "logit_statistics", _WIDE, _TOY_LOSS, _logit_tiles),

@@ -59,6 +59,11 @@ def check_probability(name: str, value: float) -> None:
         raise ArgumentValueError(f"{name} must be between 0 and 1, not {value}")
 
 
+def check_activation(activation: str) -> None:
+    if activation not in ("relu", "gelu", "gelu_tanh", "silu"):
+        raise ValueError(f"activation must be 'relu', 'gelu', 'gelu_tanh' or 'silu', not {activation!r}")
+
+
 def is_free_to_read(tensor: Tensor) -> bool:
     return tensor.is_cpu and not torch.compiler.is_compiling() and not backend.is_transformed()
 

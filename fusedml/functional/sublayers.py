@@ -14,6 +14,7 @@ from fusedml.functional._autocast import for_product, norm_dtype, product_dtype
 from fusedml.functional._checks import (
     ArgumentTypeError,
     ArgumentValueError,
+    check_activation,
     check_floating,
     check_index_range,
     check_indices,
@@ -95,14 +96,13 @@ def feed_forward_layer_norm(
     activation: str = "gelu",
     activation_dropout_p: float = 0.0,
 ) -> Tensor:
-    """layer_norm(x + dropout(down(dropout(activation(up(x)))))). `activation` is "gelu", "gelu_tanh" or "relu"."""
+    """layer_norm(x + dropout(down(dropout(activation(up(x)))))). The activation is named as in `batch_norm_act`."""
     check_floating("x", x)
     check_floating("up_weight", up_weight, least_dims=2)
     units, width = up_weight.shape[0], x.shape[-1]
     _check_weight("up_weight", up_weight, (units, width), x)
     _check_weight("down_weight", down_weight, (width, units), x)
-    if activation not in ("gelu", "gelu_tanh", "relu"):
-        raise ValueError(f"activation must be 'gelu', 'gelu_tanh' or 'relu', not {activation!r}")
+    check_activation(activation)
     check_probability("activation_dropout_p", activation_dropout_p)
     if (fusions := backend.fusions_for(up_weight, product_dtype(x), width)) is None:
         hidden = bias_activation(*linear_with_bias_apart(x, up_weight, up_bias), activation, activation_dropout_p)

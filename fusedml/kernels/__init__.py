@@ -5,21 +5,28 @@ They trust their arguments: `fusedml.functional` has checked them.
 
 from fusedml.kernels.adamw import adamw_step
 from fusedml.kernels.attention import dense_attention, varlen_attention
+from fusedml.kernels.batch_norm import batch_norm
 from fusedml.kernels.bias_activation import bias_activation
+from fusedml.kernels.crf import crf_decode, crf_log_likelihood
 from fusedml.kernels.cross_entropy import cross_entropy
 from fusedml.kernels.embedding import embedding_layer_norm
 from fusedml.kernels.gradient_norm import gradient_norm
 from fusedml.kernels.layer_norm import add_layer_norm
 from fusedml.kernels.linear_cross_entropy import linear_cross_entropy
+from fusedml.kernels.recurrence import recurrence
 
 __all__ = [
     "adamw_step",
     "add_layer_norm",
+    "batch_norm",
     "bias_activation",
+    "crf_decode",
+    "crf_log_likelihood",
     "cross_entropy",
     "dense_attention",
     "embedding_layer_norm",
     "gradient_norm",
     "linear_cross_entropy",
+    "recurrence",
     "varlen_attention",
 ]

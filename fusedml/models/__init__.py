@@ -1,4 +1,4 @@
-"""Models built from the fused operations, with transformers' state-dict keys and folder format."""
+"""Models built from the fused operations, with the state-dict keys of transformers or torchvision."""
 
 from fusedml.models.bert.config import BertConfig
 from fusedml.models.bert.heads import (
@@ -8,6 +8,9 @@ from fusedml.models.bert.heads import (
 )
 from fusedml.models.bert.masked_lm import BertForMaskedLM, BertForPreTraining
 from fusedml.models.bert.model import BertModel
+from fusedml.models.recurrent import LSTMClassifier, LSTMTagger
+from fusedml.models.resnet import ResNet, resnet18, resnet34, resnet50
+from fusedml.models.small_cnn import SmallCNN
 
 __all__ = [
     "BertConfig",
@@ -17,4 +20,11 @@ __all__ = [
     "BertForSequenceClassification",
     "BertForTokenClassification",
     "BertModel",
+    "LSTMClassifier",
+    "LSTMTagger",
+    "ResNet",
+    "SmallCNN",
+    "resnet18",
+    "resnet34",
+    "resnet50",
 ]

@@ -127,7 +127,15 @@ def activated(x: Tensor, linear: Any, activation: Any, dropout: Any = None) -> T
 def activation_kind(activation: Any) -> str | None:
     """The kernels' name for it, or None if there is no kernel to stand in for it."""
     if not isinstance(activation, nn.Module):
-        return "relu" if activation is F.relu else "gelu" if activation is F.gelu else None
+        return (
+            "relu"
+            if activation is F.relu
+            else "gelu"
+            if activation is F.gelu
+            else "silu"
+            if activation is F.silu
+            else None
+        )
     kind = type(activation)
     if is_observed(activation):
         return None
@@ -135,7 +143,7 @@ def activation_kind(activation: Any) -> str | None:
         return _TRANSFORMERS_GELUS.get(kind.__name__)
     if kind is nn.GELU:
         return {"none": "gelu", "tanh": "gelu_tanh"}.get(str(activation.approximate))
-    return "relu" if kind is nn.ReLU else None
+    return "relu" if kind is nn.ReLU else "silu" if kind is nn.SiLU else None
 
 
 def _whole_block_activation(x: Tensor, block: FeedForward, dropout: Any, norm: Any) -> str | None:

@@ -7,8 +7,8 @@ from torch import nn
 
 from fusedml import modules
 from fusedml.modules.swap import swap_class
-from fusedml.patching import heads
-from fusedml.patching.classes import fused_class
+from fusedml.patching import heads, resnets
+from fusedml.patching.classes import fused_block, fused_class
 from fusedml.patching.families import FAMILIES
 from fusedml.patching.family import Head, Reads
 from fusedml.patching.padding import Demand
@@ -17,6 +17,12 @@ Model = TypeVar("Model", bound=nn.Module)
 
 DROP_INS: dict[type[nn.Module], type[nn.Module]] = {
     nn.LayerNorm: modules.LayerNorm,
+    nn.BatchNorm1d: modules.BatchNorm1d,
+    nn.BatchNorm2d: modules.BatchNorm2d,
+    nn.BatchNorm3d: modules.BatchNorm3d,
+    nn.LSTM: modules.LSTM,
+    nn.GRU: modules.GRU,
+    nn.RNN: modules.RNN,
     nn.MultiheadAttention: modules.MultiheadAttention,
     nn.TransformerEncoderLayer: modules.TransformerEncoderLayer,
     nn.TransformerDecoderLayer: modules.TransformerDecoderLayer,
@@ -81,7 +87,7 @@ def unpatch(model: Model) -> Model:
         if is_swapped(module):
             del module.__dict__[_SWAPPED]
             module.__dict__.pop("standing_demand", None)
-            swap_class(module, type(module).__mro__[1])
+            swap_class(module, type(module).__bases__[-1])
     return model
 
 
@@ -98,6 +104,8 @@ def replacement_for(module: nn.Module) -> type[nn.Module] | None:
     family = FAMILIES.get(kind.__module__)
     if family is not None and kind.__name__ in (family.layer, family.encoder):
         return fused_class(family, kind.__name__)
+    if (key := resnets.key_of(kind)) in resnets.BLOCKS:
+        return fused_block(*key)
     return DROP_INS.get(kind)
 
 

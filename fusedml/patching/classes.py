@@ -1,6 +1,6 @@
-"""Fused subclasses of transformers' layers and encoders, under the same names.
+"""Fused subclasses of transformers' layers and encoders and of ResNet blocks, under the same names.
 
-They are made on first use, since transformers may not be installed, and they are attributes of this module, so a
+They are made on first use, since their libraries may not be installed, and they are attributes of this module, so a
 patched model can be pickled. Changing a module's class, and nothing else, keeps its parameters, hooks and keys.
 """
 
@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedml.patching import layer, padding
+from fusedml import backend
+from fusedml.patching import layer, padding, resnets
 from fusedml.patching.families import FAMILIES
 from fusedml.patching.family import Family
 from fusedml.patching.layer import LAYOUT_KEYWORD, Layout
@@ -66,7 +67,32 @@ def fused_class(family: Family, name: str) -> type[nn.Module]:
     return globals()[name]
 
 
+def fused_block(module: str, name: str) -> type[nn.Module]:
+    if (qualified := _qualified(module, name)) not in globals():
+        stock: Any = getattr(importlib.import_module(module), name)
+
+        class FusedBlock(stock):
+            layout_of = resnets.BLOCKS[module, name]
+
+            def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+                if len(args) != 1 or kwargs or backend.prefers_torch(args[0]) or not (layout := self.layout_of()):
+                    return super().forward(*args, **kwargs)
+                return resnets.forward(layout, args[0])
+
+        FusedBlock.__name__, FusedBlock.__qualname__ = name, qualified
+        globals()[qualified] = FusedBlock
+    return globals()[qualified]
+
+
+def _qualified(module: str, name: str) -> str:
+    """Two libraries have a BasicBlock."""
+    return f"{module.partition('.')[0]}_{name}"
+
+
 def __getattr__(name: str) -> type[nn.Module]:
+    for key in resnets.BLOCKS:
+        if name == _qualified(*key):
+            return fused_block(*key)
     for family in FAMILIES.values():
         if name in (family.layer, family.encoder):
             return fused_class(family, name)

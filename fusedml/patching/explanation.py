@@ -9,9 +9,11 @@ from torch import nn
 
 from fusedml import backend, modules
 from fusedml.modules import blocks
+from fusedml.modules.batch_norm import fused_activation
 from fusedml.modules.hooks import is_plain, is_plain_linear
+from fusedml.modules.recurrent import prefers_torch_layer
 from fusedml.modules.transformer import keeps_blocks
-from fusedml.patching import heads, layer, padding
+from fusedml.patching import heads, layer, padding, resnets
 from fusedml.patching.apply import DROP_INS, TextEncoder, replacement_for, text_encoders
 from fusedml.patching.families import FAMILIES
 from fusedml.patching.family import Family, Reads
@@ -91,11 +93,23 @@ def _walk(module: Any, path: str) -> Iterator[tuple[str, str, nn.Module, str]]:
     elif kind is modules.MultiheadAttention:
         yield _FUSED, path, module, "flash attention, in calls with need_weights=False"
         return
-    elif kind in (*DROP_INS.values(), modules.AddLayerNorm):
-        yield _FUSED, path, module, "one kernel"
+    elif "layout_of" in vars(kind):
+        section, account = _block_account(module)
+        yield section, path, module, account
+    elif isinstance(module, nn.SyncBatchNorm):
+        yield _LEFT, path, module, "its statistics come from every process, which the kernels do not do"
+    elif kind in (modules.LSTM, modules.GRU, modules.RNN):
+        if prefers_torch_layer(module):
+            yield _LEFT, path, module, "a projection from so many units is left to torch"
+        else:
+            yield _FUSED, path, module, "one kernel for each layer's steps and directions"
+    elif kind in (*DROP_INS.values(), modules.CRF, modules.AddLayerNorm, modules.BatchNormAct2d):
+        yield _FUSED, path, module, "on the kernels" if hasattr(module, "running_mean") else "one kernel"
     elif replacement_for(module) is not None:
         yield _LEFT, path, module, "not patched yet"
-        if kind.__module__ not in FAMILIES or not hasattr(module, "layer"):
+        if resnets.key_of(kind) not in resnets.BLOCKS and not (
+            kind.__module__ in FAMILIES and hasattr(module, "layer")
+        ):
             return
     elif _could_be_fused(kind) and not hasattr(module, "standing_demand"):
         yield _LEFT, path, module, "a subclass, which may compute something else"
@@ -111,9 +125,23 @@ def _walk(module: Any, path: str) -> Iterator[tuple[str, str, nn.Module, str]]:
 
 def _could_be_fused(kind: type) -> bool:
     return any(
-        each in DROP_INS or (each.__module__ in FAMILIES and each.__name__ == FAMILIES[each.__module__].layer)
+        each in DROP_INS
+        or resnets.key_of(each) in resnets.BLOCKS
+        or (each.__module__ in FAMILIES and each.__name__ == FAMILIES[each.__module__].layer)
         for each in kind.__mro__
     )
+
+
+def _block_account(block: Any) -> tuple[str, str]:
+    if (layout := block.layout_of()) is None:
+        return _LEFT, "runs its own code on its children, as one of them is hooked or replaced"
+    units = [unit for unit in layout.units if not is_plain(unit.activation, nn.Identity)]
+    fused = sum(not resnets.in_between(unit) and bool(fused_activation(unit.norm, unit.activation)) for unit in units)
+    account = "norm + residual + activation" if layout.has_shortcut else "norm + activation" if units else "its norm"
+    if fused == len(units):
+        return _FUSED, account
+    reason = "a norm or activation is hooked or of another kind, or a module stands between them"
+    return (_FUSED, f"{account} for {fused} of {len(units)} norms; elsewhere {reason}") if fused else (_LEFT, reason)
 
 
 def _has_plain_attention(torch_layer: nn.Module) -> bool:

@@ -32,8 +32,13 @@ def add_layer_norm(
 
 def bias_activation(x: Tensor, bias: Tensor | None, activation: str, dropout_p: float) -> Tensor:
     total = x if bias is None else x + bias
-    y = F.relu(total) if activation == "relu" else F.gelu(total, approximate="none" if activation == "gelu" else "tanh")
-    return dropout(y.to(x.dtype), dropout_p)
+    return dropout(activate(total, activation).to(x.dtype), dropout_p)
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation in ("relu", "silu"):
+        return F.relu(x) if activation == "relu" else F.silu(x)
+    return F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
 
 
 def embedding_layer_norm(

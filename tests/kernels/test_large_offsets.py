@@ -75,3 +75,31 @@ def test_the_last_rows_of_a_huge_batch_equal_the_same_rows_alone():
             assert_the_last_rows_stand_alone(operation, x)
     del x
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(
+    "strides", [(2**30, 4, 1), (4, 2**30, 1), (3, 1, 2**30)], ids=["images", "channels", "positions"]
+)
+def test_batch_norm_reads_values_that_lie_far_apart(strides, launches):
+    with poisoned_allocations(False):
+        storage = torch.empty(2**31 + 48, dtype=torch.float16, device=DEVICE)
+    x = storage.as_strided((3, 3, 3), strides).copy_(randn(3, 3, 3))
+
+    def normalize(x):
+        return functional.batch_norm(x, None, None, training=True)
+
+    expected, grad = output_and_gradients(normalize, {"x": x.contiguous()})
+    torch.testing.assert_close(output_and_gradients(normalize, {"x": x}, grad)[0], expected, rtol=0, atol=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_batch_norm_over_more_than_2_to_the_31_elements(layout):
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    few = randn(2, 64, 32, 32, dtype=torch.float16).to(memory_format=layout)
+    results = []
+    for x in (few, few.repeat(2**14 + 1, 1, 1, 1).to(memory_format=layout)):
+        y = functional.batch_norm_act(x.requires_grad_(), None, None, training=True)
+        results.append([y[-2:].clone(), torch.autograd.grad(y, x, x.detach())[0][-2:].clone()])
+    torch.testing.assert_close(*results, rtol=0, atol=5e-3)

@@ -78,6 +78,34 @@ def sublayers(dtype, width):
     return Call(run, inputs, "layer_norm_backward" if dtype == torch.float32 else "feed_forward_backward")
 
 
+def batch_norm(dtype, channels, side, channels_last):
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    x = randn(size(64, 2), size(channels, 3), side, size(side, 1), dtype=dtype).to(memory_format=layout)
+    return Call(
+        lambda x, residual: functional.batch_norm_act(
+            x, None, None, training=True, residual=residual, activation="silu"
+        ),
+        {"x": x, "residual": torch.randn_like(x)},
+        "batch_norm_sums",
+    )
+
+
+def recurrence(dtype, cell, units, batch):
+    units, gates, lengths = (
+        size(units, 5),
+        {"lstm": 4, "gru": 3}[cell],
+        torch.randint(1, size(100, 4), (size(batch, 2),)),
+    )
+    batch_sizes = (torch.arange(lengths.max())[:, None] < lengths).sum(1)
+
+    def run(x, weights):
+        directions = [functional.RecurrentWeights(*pair) for pair in weights]
+        return functional.recurrent_layer(cell, x, directions, batch_sizes=batch_sizes)[0]
+
+    weights = randn(2, 2, gates * units, units, dtype=dtype, scale=units**-0.5)
+    return Call(run, {"x": randn(lengths.sum(), units, dtype=dtype), "weights": weights}, "recurrence_backward")
+
+
 CALLS = [
     (attention, 64, 128, False),
     (attention, 64, 2048, True),
@@ -89,6 +117,12 @@ CALLS = [
     (bias_gelu, 8192, 3072),
     (sublayers, 128),
     (sublayers, 256),
+    (batch_norm, 64, 56, True),
+    (batch_norm, 64, 56, False),
+    (batch_norm, 2048, 7, False),
+    (recurrence, "lstm", 128, 64),
+    (recurrence, "lstm", 512, 64),
+    (recurrence, "gru", 1000, 300),
     (embedding,),
     (loss, 256),
     (loss, 768),

@@ -33,7 +33,9 @@ def causal(length):
     return nn.Transformer.generate_square_subsequent_mask(length, DEVICE)
 
 
-@pytest.mark.parametrize("name", sorted(set(modules.__all__) - {"AddLayerNorm"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(modules.__all__) - {"AddLayerNorm", "BatchNormAct2d", "CRF", "LSTM", "GRU", "RNN"})
+)
 def test_arguments_and_defaults_are_those_of_torch(name):
     ours, theirs = getattr(modules, name), getattr(nn, name)
     assert issubclass(ours, theirs)

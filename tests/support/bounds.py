@@ -57,8 +57,10 @@ def bounds_checked():
         check("store", pointers, mask)
         return originals["create_masked_store"](builder, pointers, value, mask, *rest)
 
-    def atomic(*_):
-        raise AssertionError("atomics would make results depend on the order in which programs run")
+    def atomic(builder, operation, pointers, value, mask, *rest):
+        assert value.dtype.scalar.is_int(), "float atomics would make results depend on the order in which programs run"
+        check("atomic", pointers, mask)
+        return originals["create_atomic_rmw"](builder, operation, pointers, value, mask, *rest)
 
     def addresses_of(operands):
         by_address[:] = _extents(operands)

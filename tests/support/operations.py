@@ -119,6 +119,40 @@ def cross_attention(rows, dtype, dropout_p):
     )
 
 
+def batch_norm(rows, dtype, dropout_p):
+    return Call(
+        lambda x, residual, weight, bias: functional.batch_norm_act(
+            x, None, None, weight, bias, True, residual=residual
+        ),
+        {name: randn(rows, 5, 2, 3, dtype=dtype) for name in ("x", "residual")}
+        | {name: randn(5, dtype=dtype) for name in ("weight", "bias")},
+        "batch_norm_forward",
+    )
+
+
+def recurrent_layer(rows, dtype, dropout_p):
+    def run(x, h_0, weight_ih, weight_hh):
+        directions = [functional.RecurrentWeights(weight_ih, weight_hh)] * 2
+        return functional.recurrent_layer("lstm", x, directions, h_0, recurrent_dropout_p=dropout_p)[0]
+
+    shapes = {"x": (3, rows, 5), "h_0": (2, rows, 6), "weight_ih": (24, 5), "weight_hh": (24, 6)}
+    return Call(
+        run, {name: randn(*shape, dtype=dtype, scale=0.5) for name, shape in shapes.items()}, "recurrence_forward"
+    )
+
+
+def crf(rows, dtype, dropout_p):
+    tags, mask = torch.randint(3, (2, rows), device=DEVICE).T, torch.rand(rows, 2, device=DEVICE) < 0.8
+    shapes = {"emissions": (rows, 2, 3), "transitions": (3, 3), "start": (3,), "end": (3,)}
+    return Call(
+        lambda emissions, transitions, start, end: functional.crf_log_likelihood(
+            emissions, transitions, start, end, tags, mask
+        ),
+        {name: randn(*shape, dtype=dtype) for name, shape in shapes.items()},
+        "crf_forward",
+    )
+
+
 def _fused(make):
     """The kernels that fuse across products take only half precision."""
 
@@ -165,6 +199,7 @@ def feed_forward_layer_norm(rows, dtype, dropout_p):
 
 
 WITH_DROPOUT = [
+    recurrent_layer,
     cross_attention,
     linear_add_layer_norm,
     feed_forward_layer_norm,
@@ -176,4 +211,13 @@ WITH_DROPOUT = [
     add_layer_norm,
     embedding,
 ]
-EVERY_OPERATION = [*WITH_DROPOUT, joint_linear, layer_norm, bias_gelu, cross_entropy, linear_cross_entropy]
+EVERY_OPERATION = [
+    *WITH_DROPOUT,
+    crf,
+    batch_norm,
+    joint_linear,
+    layer_norm,
+    bias_gelu,
+    cross_entropy,
+    linear_cross_entropy,
+]

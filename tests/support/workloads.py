@@ -125,6 +125,62 @@ def feed_forward(dtype, width=256, dropout=(0.1, 0.0), activation="gelu", bias=T
     )
 
 
+def batch_norm(
+    dtype, channels=256, side=28, channels_last=True, residual=True, activation="relu", mode="tracked", tokens=50176
+):
+    def image(present=True):
+        images = _random(max(tokens // side**2, 2), channels, side, side, dtype=dtype).detach()
+        return images.to(memory_format=layout).requires_grad_() if present else None
+
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    statistics = (None, None) if mode == "bare" else (torch.zeros(channels), torch.ones(channels))
+    options = {"activation": activation, "num_batches_tracked": None if mode == "bare" else torch.tensor(0)}
+    return _with_backward(
+        lambda x, weight, bias, residual: functional.batch_norm_act(
+            x,
+            *statistics,
+            weight,
+            bias,
+            mode != "eval",
+            None if mode == "averaged" else 0.1,
+            residual=residual,
+            **options,
+        ),
+        image(),
+        *(_random(channels, dtype=torch.float32, present=mode != "bare") for _ in range(2)),
+        image(residual),
+    )
+
+
+def recurrence(dtype, cell="lstm", units=256, batch=64, directions=2, packed=True, extras=False, tokens=4096):
+    """`extras` is first states and recurrent dropout."""
+    steps, gates = max(tokens // batch, 1), {"lstm": 4, "gru": 3}.get(cell, 1) * units
+    shapes = [(gates, units), (gates, units), (gates,), (gates,)] * directions
+    options = {"batch_sizes": torch.full((steps,), batch, device="cpu") if packed else None}
+
+    def operation(x, h_0, c_0, *weights):
+        layers = [functional.RecurrentWeights(*weights[first : first + 4]) for first in range(0, len(weights), 4)]
+        return functional.recurrent_layer(cell, x, layers, h_0, c_0, recurrent_dropout_p=0.1 * extras, **options)[0]
+
+    return _with_backward(
+        operation,
+        _random(*((steps * batch,) if packed else (steps, batch)), units, dtype=dtype),
+        *(_random(directions, batch, units, dtype=dtype, present=extras and each) for each in (True, cell == "lstm")),
+        *(_random(*shape, dtype=dtype, scale=0.5 * units**-0.5) for shape in shapes),
+    )
+
+
+def crf(dtype, tags=13, masked=True, tokens=4096):
+    shape = 64, max(tokens // 64, 1)
+    given, mask = torch.randint(tags, shape), torch.rand(shape) < 0.9 if masked else None
+    return _with_backward(
+        lambda *scores: (
+            functional.crf_log_likelihood(*scores, given, mask) + functional.crf_decode(*scores, mask)[:, 0]
+        ),
+        *(_random(*each, dtype=dtype) for each in ((*shape, tags), (tags, tags), (tags,), (tags,))),
+    )
+
+
 def cross_entropy(dtype, classes=30522, spatial=False, weighted=False, smoothing=0.0, tokens=4096):
     rest = (tokens,) if spatial else ()
     target = torch.randint(classes, (2 if spatial else tokens, *rest))
@@ -234,6 +290,19 @@ WORKLOADS = {
             | {"bias": _EITHER, "mixed": _EITHER},
             [*_NARROW_MODELS, {"dropout": (0.1, 0.1), "activation": "relu"}],
         ),
+        Workload(
+            batch_norm,
+            {"channels": (1, 256), "side": (1, 7, 28), "channels_last": _EITHER, "residual": _EITHER}
+            | {"activation": (None, "relu", "silu"), "mode": ("tracked", "averaged", "bare", "eval")},
+            [{}, {"residual": False}, {"channels_last": False}, {"channels_last": False, "side": 7, "channels": 2048}],
+        ),
+        Workload(
+            recurrence,
+            {"cell": ("lstm", "gru", "tanh", "relu"), "units": (3, 128, 1000), "batch": (1, 64, 256)}
+            | {"directions": (1, 2), "packed": _EITHER, "extras": _EITHER},
+            [{}, {"units": 512}, {"units": 64}, {"units": 128}, {"units": 1024, "batch": 256}, {"cell": "gru"}],
+        ),
+        Workload(crf, {"tags": (1, 13, 128), "masked": _EITHER}, [{}, {"tags": 128}]),
         Workload(
             embedding,
             {"width": (1, 768), "dropout": (0.0, 0.1), "sizes": ((30522, 512, 2), (1,))}

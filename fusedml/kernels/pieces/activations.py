@@ -1,4 +1,4 @@
-"""Activations and their derivatives: "relu", "gelu", which is x * Phi(x), and its approximation "gelu_tanh"."""
+"""Activations and their derivatives: "relu", "silu", "gelu", which is x * Phi(x), and its approximation "gelu_tanh"."""
 
 import math
 
@@ -19,7 +19,9 @@ _CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
 
 @triton.jit
 def _phi(x, ACTIVATION: tl.constexpr):
-    if ACTIVATION == "gelu_tanh":
+    if ACTIVATION == "silu":
+        return tl.sigmoid(x)
+    elif ACTIVATION == "gelu_tanh":
         return tl.sigmoid(x * (_LINEAR + _CUBIC * x * x))
     else:
         log2_tail = _LOG2_TAIL[0] * tl.abs(x) + _LOG2_TAIL[1]
@@ -41,8 +43,19 @@ def activate(x, ACTIVATION: tl.constexpr):
 def activation_derivative(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "relu":
         return tl.where(x <= 0.0, 0.0, 1.0)
+    elif ACTIVATION == "silu":
+        phi = _phi(x, ACTIVATION)
+        return phi + x * phi * (1.0 - phi)
     elif ACTIVATION == "gelu_tanh":
         phi = _phi(x, ACTIVATION)
         return phi + x * phi * (1.0 - phi) * (_LINEAR + 3.0 * _CUBIC * x * x)
     else:
         return _phi(x, ACTIVATION) + x * tl.exp2(x * x * (-0.5 * LOG2_E) + _LOG2_PEAK)
+
+
+@triton.jit
+def tanh(x):
+    """Near zero the exponential's form would cancel most of its digits, so a series takes over."""
+    square = x * x
+    series = x + x * square * (square * (square * (square * (62 / 2835) - 17 / 315) + 2 / 15) - 1 / 3)
+    return tl.where(square < 0.0625, series, 2.0 * tl.sigmoid(2.0 * x) - 1.0)

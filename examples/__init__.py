@@ -1,0 +1,1 @@
+"""Runnable examples. Run them from the root of the checkout, as `python -m examples.NAME`."""
