@@ -77,6 +77,12 @@ def _team_tiles(size: dict[str, Any]) -> Iterator[Settings]:
             yield tile | {"num_stages": 3}
 
 
+def _row_chunks(size: dict[str, Any]) -> Iterator[Settings]:
+    return _grid(
+        CHUNK=(2048, 8192), BLOCK_ROWS=(128, 256, 512), FEATURES_AT_ONCE=(2, 4, 8), num_warps=(4,), num_stages=(2, 4)
+    )
+
+
 def _class_tiles(size: dict[str, Any]) -> Iterator[Settings]:
     for elements, warps in product((1024, 2048, 4096, 8192), (4, 8)):
         classes = min(power_of_two(size["classes"]), elements)
@@ -148,12 +154,17 @@ SEARCHES = {
     ),
     "recurrence_forward": Search("recurrence", "recurrence_forward", _LAYERS, _TOY_LAYER, _team_tiles),
     "recurrence_backward": Search("recurrence", "recurrence_backward", _LAYERS, _TOY_LAYER, _team_tiles),
+    "histogram": Search("trees", "histogram", [{}], {"tokens": 70, "features": 2}, _row_chunks),
     "embedding_forward": Search("embedding", "embedding_forward", _MODELS, _TOY_EMBEDDING, _whole_rows),
     "embedding_backward": Search("embedding", "embedding_backward", _MODELS, _TOY_EMBEDDING, _whole_rows),
     "linear_cross_entropy_forward": Search("linear_cross_entropy", "logit_statistics", _WIDE, _TOY_LOSS, _logit_tiles),
     "linear_cross_entropy_backward": Search("linear_cross_entropy", "logit_gradient", _WIDE, _TOY_LOSS, _logit_tiles),
     "cross_entropy": Search("cross_entropy", "cross_entropy_forward", _CLASSES, _TOY_CLASSES, _class_tiles),
-    "adamw": Search(
-        "adamw", "adamw", [{}], {"tokens": 3000}, lambda _: _grid(BLOCK=(1024, 2048, 4096), num_warps=(4, 8))
+    "optimizer_step": Search(
+        "optimizer_step",
+        "optimizer_step",
+        [{}],
+        {"tokens": 3000},
+        lambda _: _grid(BLOCK=(1024, 2048, 4096), num_warps=(4, 8)),
     ),
 }

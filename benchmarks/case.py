@@ -86,6 +86,8 @@ class Case:
     target: float  # our speed over the fastest peer's, on an H100 or H200
     single_operation: bool = True  # so its time in a CUDA graph is worth knowing too
     tokens: Callable[[Problem], int] = lambda problem: problem["tokens"]  # without padding
+    tolerance: float | None = None  # in place of the dtype's, where equal work does not give equal results
+    measures_memory: bool = True  # which is seen only if it comes from torch's allocator
 
 
 def size_label(sizes: dict[str, Any]) -> str:

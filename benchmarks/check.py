@@ -32,7 +32,7 @@ def relative_error(results: Results, expected: Results) -> float:
 
 class Checker:
     def __init__(self, case: Case, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self.tolerance = problem, case.tolerance or TOLERANCE[problem.dtype]
         exact = replace(problem, dtype=torch.float32)
         self.expected = first_results(case.reference(exact.without_dropout()))
         self.noise = self._distance(first_results(case.reference(exact))) if problem.dropout else 0.0
@@ -50,7 +50,7 @@ class Checker:
             raise WrongResultError(f"dropout moves its results {ratio:.2f} times as far as the reference's")
 
     def _check_equal(self, results: Results) -> None:
-        if not (error := relative_error(results, self.expected)) <= TOLERANCE[self.problem.dtype]:
+        if not (error := relative_error(results, self.expected)) <= self.tolerance:
             raise WrongResultError(f"its results differ from the reference's by {error:.1e} of their norm")
 
     def _distance(self, results: Results) -> float:

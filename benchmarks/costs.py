@@ -96,7 +96,7 @@ def _kernel_cost(name: str, given: dict[str, Any], by_address: list, length: int
         classes = min(given["slice_width"], given["classes"] - given["first_class"])
         unread = _distinct_bytes((given["weight_ptr"], given["partial_ptr"])) * (1 - classes / given["classes"])
         return size - unread, 2 * given["hidden_ptr"].numel() * classes
-    if name == "adamw":  # everything but the gradients is read and written
+    if name == "optimizer_step":  # everything but the gradients is read and written
         return 2 * _distinct_bytes(by_address) - _distinct_bytes(by_address[1]), 0
     return size + (_distinct_bytes(by_address) if name == "block_norm" else 0), 0
 

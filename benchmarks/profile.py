@@ -18,7 +18,7 @@ from benchmarks.case import Problem, size_label
 from benchmarks.cases.bert_step import host_batches, our_trainer
 from benchmarks.costs import Launch, recorded_costs, timed
 from benchmarks.measure import median_seconds
-from fusedml.models.bert.config import PRESETS
+from fusedml.models.config import PRESETS
 
 _H100 = hardware.Ceilings(flops_per_second=798e12, bytes_per_second=3.0e12)
 

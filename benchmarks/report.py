@@ -25,7 +25,7 @@ def _table(headings: list[str], rows: Iterable[list[str]]) -> str:
 
 def _ratio(value: float | None, losing: str = "slower") -> str:
     if value is None:
-        return "no peer"
+        return "not measured"
     return f"{value:.2f}x" if round(value, 2) >= 1 else f"**{value:.2f}x, {losing}**"
 
 
@@ -54,7 +54,7 @@ def _case_table(case: CaseResults, ceilings: dict[str, float]) -> str:
                     "ms": f"{row['median_ms']:g}",
                     "ms in a graph": f"{row['replay_ms']:g}" if "replay_ms" in row else "",
                     "our speed over it": _ratio(ratio) if ratio else "",
-                    "peak MiB": f"{row['peak_mib']:,.1f}",
+                    "peak MiB": "" if row["peak_mib"] is None else f"{row['peak_mib']:,.1f}",
                     "share of limit": f"{share_of_limit(row, ceilings):.0%}",
                     "warm-up s": f"{row['warm_up_s']:.1f}",
                 }

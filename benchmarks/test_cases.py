@@ -92,7 +92,7 @@ def _measure(benchmark: BenchmarkFixture, case: Case, problem: Problem, provider
     for _ in range(2 if device.type == "cuda" else 0):  # torch.compile records its graphs after the first call
         measure.finished(trial.run, device)()
     warm_up = time.perf_counter() - start
-    peak = measure.peak_bytes(trial, device)
+    peak = measure.peak_bytes(trial, device) if case.measures_memory else None
     checker.check_without_dropout(provider.build)
 
     run = measure.finished(trial.run, device)
@@ -103,7 +103,7 @@ def _measure(benchmark: BenchmarkFixture, case: Case, problem: Problem, provider
     yield {
         "median_ms": _milliseconds(stats.median),
         "spread_ms": _milliseconds(stats.iqr),
-        "peak_mib": round(peak / 2**20, 2),
+        "peak_mib": peak and round(peak / 2**20, 2),
         "warm_up_s": round(warm_up, 2),
         "target": case.target,
         "tokens": case.tokens(problem),

@@ -67,3 +67,11 @@ def test_the_lstm_examples(backend, epochs, copies, tmp_path, capsys, launches):
         assert [launches.count(name) for name in ("recurrence_backward", "crf_backward", "viterbi")] == [4, 2, 2]
     else:
         assert re.findall(r"epoch 30/30 .* (\S+)%", output) == ["100.0", "100.0"]
+
+
+def test_translate_dates(tmp_path, capsys):
+    run_example("translate_dates", 2, 640, tmp_path / "map.png")
+    losses = list(map(float, re.findall(r"training loss (\S+)", capsys.readouterr().out)))
+    assert losses[1] < 0.8 * losses[0]
+    assert losses[3] < 0.8 * losses[2]
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")

@@ -36,7 +36,9 @@ def pretrain(
     init_from: Annotated[
         str | None, Option(help="A BERT folder or hub model to continue from.", metavar="MODEL")
     ] = None,
-    objective: Annotated[str, Option(help="mlm, or mlm+nsp to predict the next sentence too.")] = "mlm",
+    objective: Annotated[
+        str, Option(help="mlm; mlm+nsp, to predict the next sentence too; or causal, for a GPT-2.")
+    ] = "mlm",
     whole_word_masking: Annotated[bool, Option("--whole-word-masking", help="Mask a word's pieces together.")] = False,
     lr: running.LearningRate = None,
     dropout: Annotated[float, Option(help="The dropout rate while pretraining.")] = 0.0,
@@ -48,7 +50,7 @@ def pretrain(
     resume: running.Resume = False,
     backend: running.BackendName = None,
 ) -> None:
-    """Train a masked language model, and write a folder that transformers loads."""
+    """Train a language model, and write a folder that transformers loads."""
     given = {name: value for name, value in locals().items() if name != "backend"}
 
     from fusedml.training import pretrain as run
@@ -57,8 +59,9 @@ def pretrain(
     with running.training_run(backend, "--batch-tokens") as (ranks, reporter):
         outcome, examples = run.pretrain(PretrainOptions.with_defaults(ranks.device, **given), ranks, reporter)
 
-    if examples and (last := outcome.last):
-        say(f"Held-out loss at [MASK]: {last.held_out_loss:.3f}, against a unigram loss of {last.unigram_loss:.3f}")
+    if ranks.leads and not outcome.signal and (last := outcome.last):
+        where = "" if objective == "causal" else " at [MASK]"
+        say(f"Held-out loss{where}: {last.held_out_loss:.3f}, against a unigram loss of {last.unigram_loss:.3f}")
         for example in examples:
             typer.echo()
             say(example.text)

@@ -44,3 +44,7 @@ class PreTrainingOutput(Output):
 
 class SpanOutput(Output):
     fields = "loss", "start_logits", "end_logits", "hidden_states", "attentions"
+
+
+class CausalOutput(Output):
+    fields = "loss", "logits", "past_key_values"

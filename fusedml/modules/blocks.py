@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -23,6 +24,17 @@ _TRANSFORMERS_GELUS = {
     "AccurateGELUActivation": "gelu_tanh",
     "FastGELUActivation": "gelu_tanh",
 }
+
+
+class TransposedLinear(nn.Module):
+    """A linear layer whose weight is [inputs, outputs], as GPT-2's checkpoints have it."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(0.02 * torch.randn(inputs, outputs)), nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight.T, self.bias)
 
 
 class Branch(NamedTuple):
@@ -104,10 +116,12 @@ def rate_of(dropout: Any) -> float:
 def project(linear: Any, x: Tensor, residual: Tensor | None = None) -> Branch:
     if is_plain_linear(linear):
         return Branch(x, linear.weight, linear.bias, residual)
+    if is_plain(linear, TransposedLinear):
+        return project_with(linear.weight.T, linear.bias, x, residual)
     return Branch(linear(x), None, None, residual)
 
 
-def project_with(weight: Tensor, bias: Tensor | None, x: Tensor, residual: Tensor) -> Branch:
+def project_with(weight: Tensor, bias: Tensor | None, x: Tensor, residual: Tensor | None) -> Branch:
     if is_plain_tensor(weight):
         return Branch(x, weight, bias, residual)
     return Branch(functional.linear(x, weight, bias), None, None, residual)
@@ -115,6 +129,14 @@ def project_with(weight: Tensor, bias: Tensor | None, x: Tensor, residual: Tenso
 
 def apply_linear(linear: Any, x: Tensor) -> Tensor:
     return functional.linear(x, linear.weight, linear.bias) if is_plain_linear(linear) else linear(x)
+
+
+def output_loss(linear: Any, hidden: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+    """cross_entropy(linear(hidden), labels), in at least float32."""
+    dtype = torch.promote_types(hidden.dtype, torch.float32)
+    if not is_plain_linear(linear):
+        return functional.cross_entropy(linear(hidden).to(dtype), labels.long(), reduction=reduction)
+    return functional.linear_cross_entropy(hidden, linear.weight, linear.bias, labels, reduction=reduction, dtype=dtype)
 
 
 def activated(x: Tensor, linear: Any, activation: Any, dropout: Any = None) -> Tensor:

@@ -1,5 +1,6 @@
-"""Fused optimizers. They work with the schedules in `torch.optim.lr_scheduler`."""
+"""Fused optimizers, with torch's arguments and state dicts."""
 
-from fusedml.optim.adamw import AdamW
+from fusedml.optim.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
+from fusedml.optim.schedules import inverse_square_root
 
-__all__ = ["AdamW"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "inverse_square_root"]

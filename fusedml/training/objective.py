@@ -1,6 +1,7 @@
 """What pretraining minimises: the masked-language-model loss, and next-sentence prediction's if it is asked for."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +20,53 @@ from fusedml.training.split import Spans, counting_within
 _MASKS, _PAIRS = range(2)  # random streams
 
 
-class Objective:
-    """On one text: the training part or the held-out part."""
+class TextObjective:
+    """On one text: the training part or the held-out part. `frame` is how many tokens a sequence adds to its piece."""
+
+    terms = 1
+
+    def __init__(
+        self,
+        model: Any,
+        tokens: np.ndarray,
+        documents: Spans,
+        tokenizer: Tokenizer,
+        seq_len: int,
+        frame: int,
+        batch_tokens: int,
+        sharing: Sharing,
+    ) -> None:
+        self.model, self.pieces = model, documents.cut(seq_len - frame)
+        self.batches = Batches(self.pieces.lengths + frame, batch_tokens, sharing)
+        self.framer = Framer(tokens, tokenizer, self.batches)
+
+    def encode(self, part: Part, seed: int, step: int, held_out: bool = False) -> tuple[Inputs, list[int]]:
+        """The part's inputs, and how many labels it has for each term of the loss."""
+        raise NotImplementedError
+
+    def word_labels(self, inputs: Inputs) -> np.ndarray:
+        raise NotImplementedError
+
+    def losses(self, *inputs: Tensor) -> Tensor:
+        return self.model.summed_losses(self.framer.unpack(*inputs[:4]), *inputs[4:])
+
+    def evaluate(self, ranks: Ranks, log_frequencies: np.ndarray) -> dict[str, float]:
+        """Over the same targets at every call."""
+        sums, counts, unigram = torch.zeros(self.terms, dtype=torch.float64, device=ranks.device), [0] * self.terms, 0.0
+        for index, batch in enumerate(self.batches.once()):
+            for part in batch.parts:
+                inputs, part_counts = self.encode(part, 0, index, held_out=True)
+                sums += self.losses(*(tensor.to(ranks.device) for tensor in inputs))
+                counts = np.add(counts, part_counts).tolist()
+                unigram -= float(log_frequencies[self.word_labels(inputs)].sum())
+        unigram, *totals = ranks.sum([unigram, *sums.tolist(), *counts])
+        means = np.divide(totals[: self.terms], np.maximum(totals[self.terms :], 1)).tolist()
+        figures = dict(zip(("held_out_loss", "next_sentence_loss"), means, strict=False))
+        return figures | {"unigram_loss": unigram / max(totals[self.terms], 1)}
+
+
+class Objective(TextObjective):
+    """BERT's."""
 
     def __init__(
         self,
@@ -35,17 +81,15 @@ class Objective:
     ) -> None:
         pairs = isinstance(model, BertForPreTraining)
         frame = PAIR_FRAME if pairs else SINGLE_FRAME
-        self.model, self.masker, self.terms = model, masker, 1 + pairs
-        self.pieces = documents.cut(seq_len - frame)
-        self.batches = Batches(self.pieces.lengths + frame, batch_tokens, sharing)
-        self.framer = Framer(tokens, tokenizer, self.batches)
+        super().__init__(model, tokens, documents, tokenizer, seq_len, frame, batch_tokens, sharing)
+        self.masker, self.terms = masker, 1 + pairs
         self.pairer = Pairer(tokens, documents, self.pieces, tokenizer) if pairs else None
         # Four standard deviations spare. Past that, a part's last few targets go unmasked.
         expected = masker.share * self.batches.part_tokens
         self._most_targets = 16 * math.ceil((expected + 4 * math.sqrt(expected) + 1) / 16)
 
-    def encode(self, part: Part, seed: int, step: int, always_hide: bool = False) -> tuple[Inputs, list[int]]:
-        """The part's inputs, and how many labels it has for each term of the loss."""
+    def encode(self, part: Part, seed: int, step: int, held_out: bool = False) -> tuple[Inputs, list[int]]:
+        """Held out, every target is hidden, as those left unchanged would flatter the model."""
         start, end, own_offsets = part.offsets[0], part.offsets[-1], part.offsets[:-1] - part.offsets[0]
         bits = draws((seed, step, _MASKS), start, end)
         if self.pairer is None:
@@ -58,7 +102,7 @@ class Objective:
             bits = bits[np.repeat(own_offsets, lengths) + counting_within(lengths)]
         room = self._most_targets
         ids, slots, labels = self.masker.mask(
-            framed.ids, bits, always_hide, room if self.batches.sharing.fixed_shapes else None
+            framed.ids, bits, held_out, room if self.batches.sharing.fixed_shapes else None
         )
 
         counts, for_pairs, padded = [len(slots)], [], self.framer.padded
@@ -73,20 +117,6 @@ class Objective:
         targets = padded(slots, room, self.batches.part_tokens - 1), padded(labels, room, IGNORED)
         return (*self.framer.inputs(framed._replace(ids=ids)), *targets, *for_pairs), counts
 
-    def losses(self, *inputs: Tensor) -> Tensor:
-        return self.model.summed_losses(self.framer.unpack(*inputs[:4]), *inputs[4:])
-
-    def evaluate(self, ranks: Ranks, log_frequencies: np.ndarray) -> dict[str, float]:
-        """Over the same targets at every call. All are hidden, as those left unchanged would flatter the model."""
-        sums, counts, unigram = torch.zeros(self.terms, dtype=torch.float64, device=ranks.device), [0] * self.terms, 0.0
-        for index, batch in enumerate(self.batches.once()):
-            for part in batch.parts:
-                inputs, part_counts = self.encode(part, 0, index, always_hide=True)
-                labels = inputs[5].numpy()
-                sums += self.losses(*(tensor.to(ranks.device) for tensor in inputs))
-                counts = np.add(counts, part_counts).tolist()
-                unigram -= float(log_frequencies[labels[labels != IGNORED]].sum())
-        unigram, *totals = ranks.sum([unigram, *sums.tolist(), *counts])
-        means = np.divide(totals[: self.terms], np.maximum(totals[self.terms :], 1)).tolist()
-        figures = dict(zip(("held_out_loss", "next_sentence_loss"), means, strict=False))
-        return figures | {"unigram_loss": unigram / max(totals[self.terms], 1)}
+    def word_labels(self, inputs: Inputs) -> np.ndarray:
+        labels = inputs[5].numpy()
+        return labels[labels != IGNORED]

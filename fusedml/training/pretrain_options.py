@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fusedml.models import BertConfig
-from fusedml.models.bert.config import PRESETS
+from fusedml.models import BertConfig, GPT2Config
+from fusedml.models.config import PRESETS
 from fusedml.training.options import RunOptions, flag
 from fusedml.training.ranks import Ranks
 
@@ -49,6 +49,8 @@ class PretrainOptions(RunOptions):
         for name, (others, reason) in _OVERRULED.items():
             if name in given and (other := next((other for other in others if other in given), None)):
                 raise ValueError(f"{flag(other)} {reason}")
+        if given.get("objective") == "causal" and (names := {"init", "whole_word_masking"} & given.keys()):
+            raise ValueError(f"{flag(min(names))} is for BERT, and --objective causal trains a GPT-2")
         on_cpu, on_gpu = (_ON_CPU, _ON_GPU) if given.get("paths") else (_DEMO_ON_CPU, _DEMO_ON_GPU)
         values: dict[str, Any] = {"paths": [], **(on_gpu if device.type == "cuda" else on_cpu), **given}
         if "batch_tokens" not in given:
@@ -61,7 +63,7 @@ class PretrainOptions(RunOptions):
         super().__post_init__()
         self.check_choice("preset", PRESETS)
         self.check_choice("init", ("neighbours", "standard"))
-        self.check_choice("objective", ("mlm", "mlm+nsp"))
+        self.check_choice("objective", ("mlm", "mlm+nsp", "causal"))
         self.check_limits(steps=(1, 10**9), seq_len=(5 if self.predicts_next_sentence else 3, 2**15))
         self.check_limits(batch_tokens=(3, 2**24), vocab_size=(16, 2**20), dropout=(0, 0.9))
         if self.batch_tokens < self.seq_len:
@@ -71,13 +73,13 @@ class PretrainOptions(RunOptions):
     def predicts_next_sentence(self) -> bool:
         return self.objective == "mlm+nsp"
 
-    def lr_for(self, config: BertConfig) -> float:
+    def lr_for(self, config: BertConfig | GPT2Config) -> float:
         if self.lr is not None:
             return self.lr
         # A trained model takes a smaller rate: BERT-base's own 1e-4, scaled by width.
         return _LEARNING_RATES[self.preset] if self.init_from is None else 1e-4 * 768 / config.hidden_size
 
-    def check_memory(self, config: BertConfig, ranks: Ranks) -> None:
+    def check_memory(self, config: BertConfig | GPT2Config, ranks: Ranks) -> None:
         """Refuses a run that cannot fit. On a CPU it would otherwise be killed without a word."""
         # Backward needs at least 9 values for each token, layer and unit of width, and 16 where nothing is fused.
         if ranks.device.type == "cuda":

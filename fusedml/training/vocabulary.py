@@ -142,6 +142,17 @@ def _settings(source: folder.Source) -> dict[str, Any]:
     return {} if path is None else folder.read_json(path)
 
 
+def for_prompts(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy that opens a text and does not close it, so that a causal model will go on."""
+    copy, opening = Tokenizer.from_str(tokenizer.to_str()), [(CLS, tokenizer.token_to_id(CLS))]
+    copy.post_processor = processors.TemplateProcessing(single=f"{CLS} $A", pair=f"{CLS} $A $B", special_tokens=opening)
+    if isinstance(copy.decoder, decoders.WordPiece):
+        # That one drops the space before the first word, and a pipeline decodes what follows the prompt by itself.
+        spacing = decoders.Replace(Regex(r"\A(?!##|[.,!?]\z)"), " "), decoders.Replace(Regex(r"\A##"), "")
+        copy.decoder = decoders.Sequence(list(spacing))
+    return copy
+
+
 def digest_of(tokenizer: Tokenizer) -> str:
     """Of what it does to text, and not of its JSON, which the library's next version may write differently."""
     probe = tokenizer.encode("Caf\u00e9 \u4e2d\u6587, don't").ids
@@ -175,13 +186,15 @@ def embedding_rows(tokenizer: Tokenizer) -> int:
 def save_tokenizer(tokenizer: Tokenizer, out: Path, max_length: int) -> None:
     with folder.replacing(out / TOKENIZER) as partial:
         partial.write_text(tokenizer.to_str(), encoding="utf-8")
+    # GPT-2 would add the embeddings of token types to its words'.
+    types = ["token_type_ids"] * (tokenizer.token_to_id(SEP) in tokenizer.encode("").ids)
     roles = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
     folder.write_json(
         out / TOKENIZER_CONFIG,
         {
             # This class takes tokenizer.json as it is. BertTokenizer would rebuild it from its own defaults.
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+            "model_input_names": ["input_ids", *types, "attention_mask"],
             "model_max_length": max_length,
             **dict(zip(roles, SPECIAL_TOKENS, strict=True)),
         },

@@ -44,7 +44,7 @@ def test_a_few_steps_on_the_kernels(tmp_path, launches):
         assert not launches
         arguments = ["--backend", backend, "--vocab-size", 70, *SMALL]
         assert fusedml("pretrain", "corpus.txt", "--out", backend, *arguments).exit_code == 0
-    assert launches.count("adamw") >= 4
+    assert launches.count("optimizer_step") >= 4
     [ours], [expected] = metrics(tmp_path / "triton"), metrics(tmp_path / "reference")
     for name in ("loss", "held_out_loss"):
         assert ours[name] == pytest.approx(expected[name], rel=2e-2 if ON_GPU else 1e-4)
@@ -164,3 +164,15 @@ def test_an_earlier_run_is_never_overwritten(tmp_path):
 
 def test_fill_mask_names_a_missing_folder(tmp_path):
     assert_one_line_error(fusedml("fill-mask", tmp_path / "gone", "[MASK]"), "gone is not a folder")
+
+
+def test_a_causal_model_learns_and_transformers_generates_with_it(tmp_path):
+    flags = ["--objective", "causal", "--steps", 80, "--batch-tokens", 256]
+    assert fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL, *flags).exit_code == 0
+    last = metrics(tmp_path / "run")[-1]
+    assert last["held_out_loss"] < last["unigram_loss"] - 1.5
+    [written] = transformers.pipeline("text-generation", "run", device="cpu")("blue", max_new_tokens=3, do_sample=False)
+    assert written["generated_text"].split() == ["blue", "whales", "swim", "deep"]
+    assert (
+        fusedml("pretrain", "corpus.txt", "--out", "more", "--init-from", "run", *SMALL[2:], *flags[:2]).exit_code == 0
+    )

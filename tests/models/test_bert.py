@@ -70,7 +70,7 @@ def test_twenty_steps_through_the_kernels_follow_transformers(launches):
     torch.testing.assert_close(*zip(*losses, strict=True), **CLOSE)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-3, atol=1e-4)
     assert losses[-1][0] < losses[1][0] - 1
-    kernels = ("embedding_backward", "attention_key_gradient", "logit_gradient", "adamw")
+    kernels = ("embedding_backward", "attention_key_gradient", "logit_gradient", "optimizer_step")
     assert [launches.count(kernel) for kernel in kernels] == [20] * 4
 
 
@@ -133,7 +133,7 @@ def test_started_heads_look_at_their_neighbours_at_every_position(tmp_path):
     import transformers
 
     model = models.BertForMaskedLM(models.BertConfig.preset("mini", vocab_size=50))
-    start_on_neighbours(model, torch.zeros(50))
+    start_on_neighbours(model, torch.zeros(50), lambda width: torch.randn(50, width))
     model.save_pretrained(tmp_path)
     stock = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path, attn_implementation="eager")
     weights = stock(torch.randint(1, 50, (1, 512)), output_attentions=True).attentions[0][0]

@@ -66,7 +66,7 @@ def test_follows_torch_with_clipping(dtype, options, backend, launches):
         assert torch.equal(param, ours.master_weight(param).to(dtype))
         for name in ("exp_avg", "exp_avg_sq"):
             assert_within_rule(name, ours.state[param][name], theirs.state[single][name], exact.state[double][name])
-    assert launches == (["block_norm", "adamw"] * 4 if backend == "triton" else [])
+    assert launches == (["block_norm", "optimizer_step"] * 4 if backend == "triton" else [])
 
 
 @pytest.mark.parametrize("step", [0, 3, 498, 501, 100_000])

@@ -75,7 +75,7 @@ def _inspect(kernel, gpu):
         spilled_bytes=int(usage[2]),
         shared_bytes=kernel.metadata.shared,
         multiplies_matrices="tt.dot" in kernel.asm["ttir"],
-        matrix_instructions=sorted(set(re.findall(r"\bHG?MMA\b", dump))),
+        matrix_instructions=sorted(set(re.findall(r"\b[HI]G?MMA\b", dump))),
         wide_loads=len(re.findall(r"\bLDG(?:STS)?\.\S*128", dump)),
         instructions=len(re.findall(r"^\s+/\*[0-9a-f]{4,}\*/", dump, re.MULTILINE)),
     )

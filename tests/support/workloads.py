@@ -11,9 +11,20 @@ from unittest import mock
 
 import torch
 
-from fusedml import functional, optim
+from fusedml import backend, functional, optim
 from fusedml.functional import sublayers
 from tests.support import DTYPES
+
+OPTIMIZERS = {
+    "AdamW": {},
+    "Adam with AMSGrad": {"amsgrad": True, "weight_decay": 0.1},
+    "SGD": {},
+    "SGD damped": {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1},
+    "SGD with Nesterov": {"momentum": 0.5, "nesterov": True, "maximize": True},
+    "Adagrad": {"lr_decay": 0.1, "initial_accumulator_value": 0.3, "weight_decay": 0.1},
+    "RMSprop": {},
+    "RMSprop centered": {"centered": True, "momentum": 0.5, "alpha": 0.9, "weight_decay": 0.1},
+}
 
 
 def _random(*shape, dtype, present=True, scale=1.0):
@@ -181,6 +192,35 @@ def crf(dtype, tags=13, masked=True, tokens=4096):
     )
 
 
+def trees(dtype, features=28, bin_count=256, sets=False, tokens=2**20):
+    """Binning, two levels and a prediction. With `sets` there are categories, and features to leave out."""
+    x, cuts = torch.randn(tokens, features), torch.linspace(-2, 9, bin_count - 1).repeat(features, 1)
+    pairs = torch.randint(1, 2**30, (tokens, 2), dtype=torch.int32)
+    units, counts = torch.full((2,), 2.0**-30).double(), torch.full((features,), bin_count - 1).int()
+    order, spans = torch.arange(tokens).int(), torch.tensor([[0, tokens]]).int()
+    categorical, allowed = (torch.ones(shape).bool() if sets else None for shape in (features, (1, features)))
+    forest = (
+        *torch.zeros(2, 1, 1).int(),
+        torch.zeros(1, 3).int(),
+        torch.zeros(1),
+        torch.zeros(1, 8).int() if sets else None,
+    )
+
+    def run():
+        ours, leaves = backend.choose("trees", x), torch.empty_like(order)
+        bins = ours.bin_values(x, cuts, bin_count - 1)
+        root = ours.histograms(bins, spans, bin_count, pairs, order, None, None, None)
+        _, choice, _, goes_left = ours.best_splits(root, units, counts, categorical, allowed, 1.0, 0.0, 0.0, 1.0)
+        ours.partition(order, 0, bins, spans, choice, goes_left, leaves, 0)
+        next_order, children, *rest = ours.partition(order, 2, bins, spans, choice, goes_left, leaves, 0)
+        return [
+            ours.histograms(bins, children, bin_count, pairs, next_order, root, *rest),
+            ours.forest_sums(x, *forest),
+        ]
+
+    return run
+
+
 def cross_entropy(dtype, classes=30522, spatial=False, weighted=False, smoothing=0.0, tokens=4096):
     rest = (tokens,) if spatial else ()
     target = torch.randint(classes, (2 if spatial else tokens, *rest))
@@ -211,10 +251,10 @@ def linear_cross_entropy(dtype, width=256, classes=30522, bias=True, smoothing=0
     )
 
 
-def adamw(dtype, amsgrad=False, clip=1.0, scaled=False, offset=0, tokens=2**24):
+def optimizer_step(dtype, rule="AdamW", clip=1.0, scaled=False, offset=0, tokens=2**24):
     param = _random(offset + tokens, dtype=dtype)[offset:].detach().requires_grad_()
     param.grad = torch.randn_like(param)
-    optimizer = optim.AdamW([param], 0.5, amsgrad=amsgrad, max_grad_norm=clip)
+    optimizer = getattr(optim, rule.split()[0])([param], 0.5, **OPTIMIZERS[rule], max_grad_norm=clip)
     if scaled:
         optimizer.grad_scale, optimizer.found_inf = torch.ones(()), torch.zeros(())
 
@@ -302,6 +342,11 @@ WORKLOADS = {
             | {"directions": (1, 2), "packed": _EITHER, "extras": _EITHER},
             [{}, {"units": 512}, {"units": 64}, {"units": 128}, {"units": 1024, "batch": 256}, {"cell": "gru"}],
         ),
+        Workload(
+            trees,
+            {"dtype": DTYPES[:1], "features": (1, 28), "bin_count": (2, 256), "sets": _EITHER},
+            [{}, {"sets": True}],
+        ),
         Workload(crf, {"tags": (1, 13, 128), "masked": _EITHER}, [{}, {"tags": 128}]),
         Workload(
             embedding,
@@ -314,7 +359,9 @@ WORKLOADS = {
             {"width": (1, 256, 768), "classes": (1, 30522), "bias": _EITHER, "smoothing": (0.0, 0.1)},
             [{"width": 256}, {"width": 768}],
         ),
-        Workload(adamw, {"amsgrad": _EITHER, "clip": (None, 1.0), "scaled": _EITHER, "offset": (0, 1)}, [{}]),
+        Workload(
+            optimizer_step, {"rule": tuple(OPTIMIZERS), "clip": (None, 1.0), "scaled": _EITHER, "offset": (0, 1)}, [{}]
+        ),
     )
 }
 

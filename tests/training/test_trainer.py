@@ -56,7 +56,7 @@ def test_the_step_reads_nothing_back(make_trainer, dtype, parts, kind):
         trainer, batches = make_trainer("meta", dtype=dtype, parts=parts, kind=kind)
         trainer.step(*next(batches))
     assert launched[0] == "embedding_forward"
-    assert launched[-3:] == ["block_norm", "adamw", "adamw"]
+    assert launched[-3:] == ["block_norm", "optimizer_step", "optimizer_step"]
 
 
 def test_a_run_through_the_kernels_repeats_bit_for_bit(make_trainer, launches):

@@ -79,7 +79,7 @@ def store_units(ptr, row, unit, inside, tile, UNITS: tl.constexpr):
 def load_gates(ptr, row, unit, inside, COUNT: tl.constexpr, UNITS: tl.constexpr):
     gates = (load_units(ptr, row * COUNT, unit, inside, UNITS),)
     for gate in tl.static_range(1, COUNT):
-        gates += (load_units(ptr, row * COUNT + gate, unit, inside, UNITS),)  # type: ignore[assignment]
+        gates += (load_units(ptr, row * COUNT + gate, unit, inside, UNITS),)
     return gates
 
 

@@ -1,26 +1,15 @@
 """BERT's sizes and options, under transformers' names."""
 
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-from fusedml.models import folder
+from fusedml.models.config import GELU_FORMS, PRESETS, Config
 
-# Layers and width, from Turc et al. 2019. Heads are 64 wide, and the feed-forward block is 4 times the width.
-PRESETS = {"tiny": (2, 128), "mini": (4, 256), "small": (4, 512), "medium": (8, 512), "base": (12, 768)}
-
-_GELU_FORMS = {"gelu": "none", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh"}
 _PROBLEM_TYPES = (None, "regression", "single_label_classification", "multi_label_classification")
-# Settings of transformers' BERT that change its answers, and the one value of each that is implemented here.
-_FIXED = {
-    "model_type": "bert",
-    "position_embedding_type": "absolute",
-    "is_decoder": False,
-    "add_cross_attention": False,
-}
 
 
 @dataclass
-class BertConfig:
+class BertConfig(Config):
     vocab_size: int = 30522
     hidden_size: int = 768
     num_hidden_layers: int = 12
@@ -36,7 +25,6 @@ class BertConfig:
     pad_token_id: int | None = 0
     tie_word_embeddings: bool = True
     output_hidden_states: bool = False
-    # Whatever else a loaded config.json held, to be written back on saving.
     other: dict[str, Any] = field(default_factory=dict, repr=False)
     # For task heads. Give the labels' names, or else just their number.
     id2label: dict[int, str] | None = None
@@ -44,21 +32,17 @@ class BertConfig:
     problem_type: str | None = None
     classifier_dropout: float | None = None
 
+    FIXED: ClassVar[dict[str, Any]] = {
+        "model_type": "bert",
+        "position_embedding_type": "absolute",
+        "is_decoder": False,
+        "add_cross_attention": False,
+    }
+
     def __post_init__(self) -> None:
-        for name in (each.name for each in fields(self) if each.type is int):
-            if not isinstance(size := getattr(self, name), int) or size < 1:
-                raise ValueError(f"{name} must be a positive integer, not {size!r}")
-        for name in (each.name for each in fields(self) if each.type is float):
-            if not isinstance(value := getattr(self, name), (int, float)) or not 0 <= value <= 1:
-                raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+        self._check_fields(width="hidden_size", heads="num_attention_heads", activation="hidden_act")
         if self.pad_token_id is not None and self.pad_token_id not in range(self.vocab_size):
             raise ValueError(f"pad_token_id {self.pad_token_id!r} is not in a vocabulary of {self.vocab_size}")
-        if self.hidden_size % self.num_attention_heads:
-            raise ValueError(
-                f"hidden_size {self.hidden_size} is not a multiple of num_attention_heads {self.num_attention_heads}"
-            )
-        if self.hidden_act not in list(_GELU_FORMS):
-            raise ValueError(f"hidden_act must be one of {', '.join(_GELU_FORMS)}, not {self.hidden_act!r}")
         self._settle_labels()
 
     def _settle_labels(self) -> None:
@@ -89,11 +73,11 @@ class BertConfig:
             changes.setdefault("id2label", {index: name for name, index in label2id.items()})
         if "id2label" in changes or changes.get("num_labels", self.num_labels) != self.num_labels:
             changes = {"id2label": None, "num_labels": None} | changes
-        return replace(self, **changes)
+        return super().changed(**changes)
 
     @property
     def gelu_approximation(self) -> str:
-        return _GELU_FORMS[self.hidden_act]
+        return GELU_FORMS[self.hidden_act]
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "BertConfig":
@@ -108,21 +92,7 @@ class BertConfig:
         }
         return cls(**sizes | changes)
 
-    @classmethod
-    def from_dict(cls, settings: dict[str, Any]) -> "BertConfig":
-        for name, value in _FIXED.items():
-            if settings.get(name, value) not in (value, None):
-                raise ValueError(f"{name} is {settings[name]!r}, and fusedml's BERT has only {value!r}")
-        known = {each.name for each in fields(cls)} - {"other"}
-        other = {name: value for name, value in settings.items() if name not in (*known, "label2id")}
-        return cls(**{name: settings[name] for name in known & settings.keys()}, other=other)
-
-    @classmethod
-    def from_pretrained(cls, source: folder.Source) -> "BertConfig":
-        return cls.from_dict(folder.read_config(source))
-
     def to_dict(self) -> dict[str, Any]:
-        settings = asdict(self)
+        settings = super().to_dict()
         del settings["num_labels"]  # transformers counts the names
-        settings |= {"id2label": dict(enumerate(self.label_names)), "label2id": self.label2id}
-        return {**settings.pop("other"), **settings, "model_type": "bert"}
+        return settings | {"id2label": dict(enumerate(self.label_names)), "label2id": self.label2id}

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from fusedml.models.bert.config import BertConfig
 from fusedml.models.bert.masked_lm import IGNORED
-from fusedml.models.bert.model import BertModel, PackedBatch
-from fusedml.models.bert.pretrained import PretrainedBert
+from fusedml.models.bert.model import BertModel, PackedBatch, PretrainedBert
 from fusedml.models.outputs import HeadOutput, SpanOutput
 
 

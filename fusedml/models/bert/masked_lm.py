@@ -6,14 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedml import functional
 from fusedml.models.bert.config import BertConfig
 from fusedml.models.bert.layers import DenseGelu
-from fusedml.models.bert.model import BertModel, PackedBatch
-from fusedml.models.bert.pretrained import PretrainedBert
+from fusedml.models.bert.model import BertModel, PackedBatch, PretrainedBert
 from fusedml.models.outputs import HeadOutput, PreTrainingOutput
 from fusedml.modules import LayerNorm, blocks
-from fusedml.modules.hooks import is_plain_linear
 
 IGNORED = -100
 
@@ -43,13 +40,7 @@ class Predictions(nn.Module):
         return blocks.apply_linear(self.decoder, self.transform(hidden))
 
     def loss(self, hidden: Tensor, labels: Tensor, reduction: str) -> Tensor:
-        hidden, decoder = self.transform(hidden), self.decoder
-        dtype = torch.promote_types(hidden.dtype, torch.float32)
-        if not is_plain_linear(decoder):
-            return functional.cross_entropy(decoder(hidden).to(dtype), labels.long(), reduction=reduction)
-        return functional.linear_cross_entropy(
-            hidden, decoder.weight, decoder.bias, labels, IGNORED, reduction, dtype=dtype
-        )
+        return blocks.output_loss(self.decoder, self.transform(hidden), labels, reduction)
 
 
 class Heads(nn.Module):

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from fusedml.models.bert.config import BertConfig
 from fusedml.models.bert.layers import Embeddings, Encoder
-from fusedml.models.bert.pretrained import PretrainedBert
 from fusedml.models.outputs import EncoderOutput
+from fusedml.models.pretrained import Pretrained
 from fusedml.modules.packing import Packing, Sequences
 
 
@@ -19,6 +19,11 @@ class PackedBatch(NamedTuple):
     position_ids: Tensor
     token_type_ids: Tensor
     sequences: Sequences
+
+
+class PretrainedBert(Pretrained):
+    config: BertConfig
+    _CONFIG, _BASE = BertConfig, "bert"
 
 
 class Pooler(nn.Module):

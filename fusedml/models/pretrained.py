@@ -1,4 +1,4 @@
-"""Loading and saving, for BERT and every head on it."""
+"""Loading and saving, for the models that have transformers' folders."""
 
 import warnings
 from pathlib import Path
@@ -8,20 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from fusedml.models import folder
-from fusedml.models.bert.config import BertConfig
+from fusedml.models.config import Config
+from fusedml.modules.blocks import TransposedLinear
 
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-class PretrainedBert(nn.Module):
+class Pretrained(nn.Module):
+    _CONFIG: type[Config]
+    _BASE: str  # the prefix of the keys that a checkpoint with no head has without it
     # The parts that a checkpoint made for something else would lack.
     _ADDED_FOR_A_TASK: tuple[str, ...] = ()
     _ADDED_FOR_PRETRAINING: tuple[str, ...] = ()
 
-    def __init__(self, config: BertConfig) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
         # A transformers config is welcome too.
-        self.config = config if isinstance(config, BertConfig) else BertConfig.from_dict(config.to_dict())
+        self.config: Any = config if isinstance(config, self._CONFIG) else self._CONFIG.from_dict(config.to_dict())
 
     @property
     def device(self) -> torch.device:
@@ -55,8 +58,8 @@ class PretrainedBert(nn.Module):
         kind: Any = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
         if not (kind is None or (isinstance(kind, torch.dtype) and kind.is_floating_point)):
             raise ValueError(f"dtype must be a floating-point dtype or its name, not {dtype!r}")
-        config = BertConfig.from_pretrained(source).changed(**changes)
-        weights = {_plain_key(key): tensor for key, tensor in folder.read_weights(source).items()}
+        config = cls._CONFIG.from_pretrained(source).changed(**changes)
+        weights = {cls._plain_key(key): tensor for key, tensor in folder.read_weights(source).items()}
         with torch.device("meta"):
             model = cls._to_hold(config, weights)
 
@@ -66,7 +69,7 @@ class PretrainedBert(nn.Module):
         state: dict[str, Tensor] = {}
         fresh = set()
         for param, names in aliases.items():
-            stored = [weights[key] for key in map(_plain_key, names) if key in weights]
+            stored = [weights[key] for key in map(cls._plain_key, names) if key in weights]
             part = next((part for part in optional if names[0].startswith(f"{part}.")), None)
             if part and (not stored or (resizing and stored[0].shape != param.shape)):
                 fresh.add(part)
@@ -86,7 +89,7 @@ class PretrainedBert(nn.Module):
         weights = self.state_dict()
         with torch.device("meta"):
             expected = self._to_hold(
-                self.config, {_plain_key(key): value for key, value in weights.items()}
+                self.config, {self._plain_key(key): value for key, value in weights.items()}
             ).state_dict()
         if missing := [
             key for key, value in expected.items() if key not in weights or weights[key].shape != value.shape
@@ -99,7 +102,7 @@ class PretrainedBert(nn.Module):
         folder.write_model(Path(path), config, {key: weights[key] for key in distinct.values()})
 
     @classmethod
-    def _to_hold(cls, config: BertConfig, weights: dict[str, Tensor]) -> Self:
+    def _to_hold(cls, config: Any, weights: dict[str, Tensor]) -> Self:
         return cls(config)
 
     def _wants_hidden_states(self, output_hidden_states: bool | None, output_attentions: bool | None) -> bool:
@@ -109,21 +112,21 @@ class PretrainedBert(nn.Module):
 
     def _initialize(self, part: nn.Module) -> None:
         for module in part.modules():
-            if isinstance(module, (nn.Linear, nn.Embedding)):
+            if isinstance(module, (nn.Linear, TransposedLinear, nn.Embedding)):
                 nn.init.normal_(module.weight, std=self.config.initializer_range)
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
             elif isinstance(module, nn.Embedding) and module.padding_idx is not None:
                 nn.init.zeros_(module.weight[module.padding_idx])
 
+    @classmethod
+    def _plain_key(cls, key: str) -> str:
+        for old, new in _OLD_NAMES.items():
+            key = key.replace(old, new)
+        return key.removeprefix(f"{cls._BASE}.")
 
-def _plain_key(key: str) -> str:
-    for old, new in _OLD_NAMES.items():
-        key = key.replace(old, new)
-    return key.removeprefix("bert.")
 
-
-def _fresh_value(name: str, shape: torch.Size, config: BertConfig) -> Tensor:
+def _fresh_value(name: str, shape: torch.Size, config: Any) -> Tensor:
     if len(shape) > 1:
         return config.initializer_range * torch.randn(shape)
     return torch.ones(shape) if name.endswith("LayerNorm.weight") else torch.zeros(shape)

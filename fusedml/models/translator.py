@@ -1,0 +1,50 @@
+"""What the two encoder-decoders share: how they are trained, and how they write."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedml import functional
+from fusedml.models.decoding import decode
+
+
+class Translator(nn.Module):
+    """Sources and targets are [batch, length], padded on the right with `pad_id`. Targets open with a start token."""
+
+    output: nn.Linear
+
+    def __init__(self, pad_id: int, label_smoothing: float) -> None:
+        super().__init__()
+        self.pad_id, self.label_smoothing = pad_id, label_smoothing
+
+    def encode(self, source: Tensor) -> Any:
+        raise NotImplementedError
+
+    def decode(self, target: Tensor, encoded: Any, state: Any = None) -> tuple[Tensor, Any]:
+        """Hidden states for the target's tokens. Given its last state, it need give only the last token's."""
+        raise NotImplementedError
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        """The logits of the token after each of the target's."""
+        return self.output(self.decode(target, self.encode(source))[0])
+
+    def loss(self, source: Tensor, target: Tensor) -> Tensor:
+        """The mean over every token but the first and the padding."""
+        hidden, weights = self.decode(target[:, :-1], self.encode(source))[0], (self.output.weight, self.output.bias)
+        return functional.linear_cross_entropy(
+            hidden, *weights, target[:, 1:], self.pad_id, "mean", self.label_smoothing
+        )
+
+    @torch.no_grad()
+    def generate(self, source: Tensor, start_id: int, end_id: int, max_new_tokens: int, **sampling: Any) -> Tensor:
+        """Targets, from the start token on. `sampling` is a `temperature` and a `top_k`; by default it is greedy."""
+        encoded = self.encode(source)
+
+        def step(tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
+            hidden, state = self.decode(tokens, encoded, state)
+            return self.output(hidden[:, -1]), state
+
+        return decode(
+            step, source.new_full((len(source), 1), start_id), max_new_tokens, end_id, self.pad_id, **sampling
+        )

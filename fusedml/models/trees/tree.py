@@ -1,0 +1,66 @@
+"""A fitted tree on the host, and many of them laid out for predicting."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedml import backend
+
+
+class Tree(NamedTuple):
+    """An entry for each node. The root is first."""
+
+    left: np.ndarray  # -1 for a leaf
+    right: np.ndarray
+    feature: np.ndarray
+    value: np.ndarray  # float32: a leaf's output, or the threshold under which a row goes left
+    missing_left: np.ndarray
+    gain: np.ndarray
+    cover: np.ndarray  # the sum of its rows' hessians
+    weight: np.ndarray  # the output that it would have as a leaf
+    right_sets: dict[int, np.ndarray]  # for a node that splits categories, the codes that go right
+
+    def depth(self) -> int:
+        level, depth = np.zeros(1, np.int64), 0
+        while len(level := level[self.left[level] >= 0]):
+            level, depth = np.concatenate([self.left[level], self.right[level]]), depth + 1
+        return depth
+
+    def shifted(self, offset: float) -> "Tree":
+        value = np.where(self.left < 0, self.value + np.float32(offset), self.value)
+        return self._replace(value=value, weight=self.weight + np.float32(offset))
+
+
+class Forest:
+    """`trees[k]` are those that add up to output k, and each output has as many."""
+
+    def __init__(self, trees: Sequence[Sequence[Tree]]) -> None:
+        flat = [tree for own in trees for tree in own]
+        roots = np.cumsum([0, *(len(tree.left) for tree in flat)])
+        links = np.concatenate([_links(tree, root) for tree, root in zip(flat, roots, strict=False)])
+        sets = np.zeros((len(links), 8), np.uint32) if any(tree.right_sets for tree in flat) else None
+        for tree, root in zip(flat, roots, strict=False):
+            for node, codes in tree.right_sets.items():
+                assert sets is not None
+                np.bitwise_or.at(sets[root + node], codes >> 5, np.uint32(1) << (codes & 31).astype(np.uint32))
+        by_output = [
+            np.array(each, np.int32).reshape(len(trees), -1) for each in (roots[:-1], [t.depth() for t in flat])
+        ]
+        values = np.concatenate([tree.value for tree in flat])
+        self._arrays = [*by_output, links, values, None if sets is None else sets.view(np.int32)]
+
+    def sums(self, x: Tensor) -> Tensor:
+        """[rows, outputs], for float32 features."""
+        tensors = [None if array is None else torch.tensor(array, device=x.device) for array in self._arrays]
+        return backend.choose("trees", x).forest_sums(x, *tensors)
+
+
+def _links(tree: Tree, root: int) -> np.ndarray:
+    own, splits = np.arange(len(tree.left)), tree.left >= 0
+    tests = np.where(splits, 4 * tree.feature + tree.missing_left, 0)
+    tests[list(tree.right_sets)] += 2
+    children = (root + np.where(splits, side, own) for side in (tree.left, tree.right))
+    return np.stack([tests, *children], axis=1).astype(np.int32)

@@ -1,0 +1,113 @@
+"""Beside the real xgboost package: its splits, and its JSON format both ways."""
+
+import json
+
+import numpy as np
+import pytest
+
+from fusedml.models import trees
+from fusedml.models.trees import GradientBoostingClassifier, GradientBoostingRegressor
+from tests.support.tables import frame, table
+
+xgboost = pytest.importorskip("xgboost")
+TASKS = {
+    "Regressor": lambda y: y,
+    "Classifier": lambda y: (y > 0).astype(int),
+    "softmax": lambda y: np.digitize(y, [-1, 2]),
+}
+
+
+def kind_of(task):
+    return "Regressor" if task == "Regressor" else "Classifier"
+
+
+def outputs(model, x):
+    return getattr(model, "predict_proba", model.predict)(x)
+
+
+def stored_trees(model, path):
+    model.save_model(path)
+    return json.loads(path.read_bytes())["learner"]["gradient_booster"]["model"]["trees"]
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    "options", [{}, {"gamma": 4, "reg_alpha": 0.5, "reg_lambda": 3, "min_child_weight": 6}], ids=str
+)
+def test_its_very_splits_when_each_value_has_its_own_bin(task, options, tmp_path):
+    (x, y), options = table(600), options | {"n_estimators": 3, "max_depth": 3}
+    weights = np.random.default_rng(0).random(600) + 0.5
+    ours = getattr(trees, f"GradientBoosting{kind_of(task)}")(**options).fit(x, TASKS[task](y), weights)
+    theirs = getattr(xgboost, f"XGB{kind_of(task)}")(**options).fit(x, TASKS[task](y), sample_weight=weights)
+    for own, other in zip(*(stored_trees(model, tmp_path / "model.json") for model in (ours, theirs)), strict=True):
+        for name in ("left_children", "split_indices", "default_left"):
+            assert own[name] == other[name]
+        splits = np.array(own["left_children"]) >= 0
+        for name in ("split_conditions", "loss_changes", "sum_hessian"):
+            np.testing.assert_allclose(np.array(own[name])[splits], np.array(other[name])[splits], rtol=1e-4)
+    np.testing.assert_allclose(outputs(ours, x), outputs(theirs, x), atol=1e-5)
+    np.testing.assert_allclose(ours.feature_importances_, theirs.feature_importances_, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["GradientBoosting", "RandomForest"])
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("make", [table, frame])
+def test_xgboost_gives_our_predictions(family, task, make, tmp_path):
+    (x, y), (new_x, _), kind = make(400), make(300, seed=5), getattr(trees, family + kind_of(task))
+    if make is table:
+        x[::7, 1], new_x[::5, 1], new_x[1::5, 0] = np.inf, np.inf, -np.inf
+    else:
+        new_x["kind"] = new_x["kind"].cat.reorder_categories(sorted(new_x["kind"].cat.categories))
+    ours, path = kind(n_estimators=4, max_depth=5).fit(x, TASKS[task](y)), tmp_path / "model.json"
+    ours.save_model(path)
+    theirs = getattr(xgboost, f"XGB{kind_of(task)}")(enable_categorical=True)
+    theirs.load_model(path)
+    np.testing.assert_allclose(outputs(theirs, new_x), outputs(ours, new_x), atol=1e-5)
+    loaded = kind().load_model(path)
+    np.testing.assert_array_equal(outputs(loaded, new_x), outputs(ours, new_x))
+    assert loaded.get_params() == ours.get_params()
+
+    theirs.save_model(path)  # which keeps our attributes
+    np.testing.assert_array_equal(outputs(kind().load_model(path), new_x), outputs(ours, new_x))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_we_give_xgboost_s_predictions(task, tmp_path):
+    (x, y), (new_x, new_y) = frame(400), frame(300, seed=5)
+    theirs = getattr(xgboost, f"XGB{kind_of(task)}")(enable_categorical=True, early_stopping_rounds=2)
+    theirs.fit(x, TASKS[task](y), eval_set=[(new_x, TASKS[task](new_y))], verbose=False).save_model(tmp_path / "m.json")
+    ours = getattr(trees, f"GradientBoosting{kind_of(task)}")().load_model(tmp_path / "m.json")
+    np.testing.assert_allclose(outputs(ours, new_x), outputs(theirs, new_x), atol=1e-5)
+
+
+def first_tree(learner):
+    return learner["gradient_booster"]["model"]["trees"][0]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda learner: learner.pop("objective"), "damaged, or is not an XGBoost JSON model: it has no 'objective'"),
+        (lambda learner: learner["objective"].update(name="rank:ndcg"), "must be a gbtree for one target"),
+        (lambda learner: learner["attributes"].update(fusedml='{"format": 2}'), "in format 2"),
+        (lambda learner: learner["gradient_booster"]["model"]["trees"].pop(), "trees are missing"),
+        (lambda learner: first_tree(learner)["left_children"].__setitem__(1, 1), "do not join up"),
+        (lambda learner: first_tree(learner)["right_children"].__setitem__(0, 999), "do not join up"),
+        (lambda learner: first_tree(learner)["split_indices"].__setitem__(0, 4), "on no feature"),
+        (lambda learner: first_tree(learner)["split_conditions"].__setitem__(0, None), "not finite"),
+        (lambda learner: first_tree(learner)["default_left"].pop(), "damaged"),
+    ],
+)
+def test_a_damaged_file_is_refused_and_the_model_kept(damage, message, tmp_path):
+    (x, y), path = table(100), tmp_path / "model.json"
+    model = GradientBoostingRegressor(n_estimators=2).fit(x, y)
+    model.save_model(path)
+    with pytest.raises(ValueError, match="holds a regressor"):
+        GradientBoostingClassifier().load_model(path)
+    content, before = json.loads(path.read_text()), model.predict(x)
+    damage(content["learner"])
+    for text, expected in ((json.dumps(content), message), (path.read_text()[:-9], "not valid JSON")):
+        path.write_text(text)
+        with pytest.raises(ValueError, match=expected):
+            model.load_model(path)
+    np.testing.assert_array_equal(model.predict(x), before)
