@@ -106,7 +106,7 @@ def record(name: str, points: list[Point], curves_path: Path, plot_path: Path) -
         figure = Figure(figsize=(7.5, 4.5), layout="constrained")
         axes = figure.subplots()
         for label, curve in sorted(curves.items()):
-            style = "--" if label.startswith("standard") else "-"
+            style = "--" if "standard" in label else "-"
             axes.plot(*zip(*curve, strict=True), style, marker="o", markevery=[-1], label=label)
         axes.set(xscale="log", xlabel="tokens", ylabel="held-out loss at [MASK] (nats)")
         axes.grid(alpha=0.3, which="both")
@@ -123,6 +123,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int)
     parser.add_argument("--lr", type=float)
     parser.add_argument("--dropout", type=float, help="by default 0.1 for the standard recipe")
+    parser.add_argument("--init", help="of the fusedml recipe")
     given = vars(parser.parse_args())
     recipe = given.pop("recipe")
     if recipe == "standard" and given["dropout"] is None:
@@ -134,12 +135,9 @@ def main() -> None:
             print(f"{point[0]:,} tokens: {point[1]:.3f}", flush=True)
             points.append(point)
     lr = options.lr_for(BertConfig.preset(options.preset))
-    record(
-        f"{recipe}, {options.preset}, {options.steps} steps, lr {lr:g}, dropout {options.dropout:g}",
-        points,
-        _CURVES,
-        _PLOT,
-    )
+    name = f"{recipe} with the standard start" if recipe == "fusedml" and options.init == "standard" else recipe
+    settings = f"{options.preset}, {options.steps} steps, lr {lr:g}, dropout {options.dropout:g}"
+    record(f"{name}, {settings}", points, _CURVES, _PLOT)
 
 
 if __name__ == "__main__":

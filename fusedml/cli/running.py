@@ -1,5 +1,6 @@
 """What the two training commands share: some flags, their surroundings, and their last words."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -35,27 +36,32 @@ BackendName = Annotated[str | None, option("triton or reference.", "CPU referenc
 
 @contextmanager
 def training_run(backend: Any, size_flag: str) -> Iterator[tuple["Ranks", "Reporter"]]:
-    import torch
-
     from fusedml.backend import use_backend
     from fusedml.cli.progress import terminal_reporter
     from fusedml.training.ranks import joined
     from fusedml.training.reporter import Reporter
 
-    with errors_as_one_line(), ExitStack() as stack:
+    with errors_as_one_line(), _failures_explained(size_flag), ExitStack() as stack:
         if backend is not None:
             stack.enter_context(use_backend(backend))
         ranks = stack.enter_context(joined())
-        try:
-            yield ranks, stack.enter_context(terminal_reporter()) if ranks.leads else Reporter()
-        except (MemoryError, RuntimeError) as error:
-            # The CPU's allocator has no error type of its own, and nor has cuBLAS's.
-            signs = "out of memory", "allocate memory", "ALLOC_FAILED"
-            if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(sign in str(error) for sign in signs):
-                raise ValueError(f"out of memory: lower {size_flag}, or keep it and raise --grad-accum") from error
-            if ranks.size > 1 and "Connection" in str(error):  # nor has gloo
-                raise OSError(f"process {ranks.rank} has lost the others; see their output for the cause") from error
-            raise
+        yield ranks, stack.enter_context(terminal_reporter()) if ranks.leads else Reporter()
+
+
+@contextmanager
+def _failures_explained(size_flag: str) -> Iterator[None]:
+    """By their words, since the CPU's allocator, cuBLAS's and gloo have no error types of their own."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        signs = "out of memory", "allocate memory", "ALLOC_FAILED"
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+            raise ValueError(f"out of memory: lower {size_flag}, or keep it and raise --grad-accum") from error
+        if "RANK" in os.environ and "Connection" in str(error):
+            raise OSError(
+                f"process {os.environ['RANK']} has lost the others; see their output for the cause"
+            ) from error
+        raise
 
 
 def conclude(outcome: "Outcome", out: Path, leads: bool) -> None:

@@ -66,7 +66,7 @@ def recurrent_layer(
     if projection is not None:
         # The loop then runs on the units before the projection, with one product a step and not two.
         if h_0 is not None:
-            rows = _first_rows(batch_sizes, steps, batch, batch_first)[:count].to(x.device)
+            rows = _first_rows(batch_sizes, steps, batch, batch_first, x.device)[:count]
             places = rows, torch.arange(count, device=x.device)[:, None]
             projected, h_0 = projected.index_put(places, h_0.to(x.dtype) @ weight.mT, accumulate=True), None
         weight = weight @ projection
@@ -126,10 +126,11 @@ def _stacked(cell: str, directions: Sequence[RecurrentWeights], x: Tensor) -> li
     return stacked
 
 
-def _first_rows(batch_sizes: Tensor | None, steps: int, batch: int, batch_first: bool) -> Tensor:
+def _first_rows(batch_sizes: Tensor | None, steps: int, batch: int, batch_first: bool, device: torch.device) -> Tensor:
     """[2, batch]: the row at which each direction begins each sequence."""
-    sequence = torch.arange(batch, device="cpu")
+    sequence = torch.arange(batch, device=device)
     if batch_sizes is not None:
+        batch_sizes = batch_sizes.to(device, non_blocking=True)
         last_steps = torch.searchsorted(-batch_sizes, -sequence) - 1
         return torch.stack([sequence, (batch_sizes.cumsum(0) - batch_sizes)[last_steps] + sequence])
     first = sequence * steps if batch_first else sequence

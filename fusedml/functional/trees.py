@@ -19,6 +19,23 @@ from fusedml.functional._checks import (
 MOST_BINS = 256
 MOST_ROWS = 2**31 - 2**16
 
+_LEAST_GAIN = 1e-6  # XGBoost's
+
+
+class Penalties(NamedTuple):
+    reg_lambda: float
+    reg_alpha: float
+    gamma: float
+    min_child_weight: float
+
+    def for_splits(self, gain_scale: float = 1.0) -> list[float]:
+        """Checked, and rounded to float32 as XGBoost has them. Even with no `gamma`, a split has to gain something."""
+        for name, value in self._asdict().items():
+            if not value >= 0:
+                raise ArgumentValueError(f"{name} must not be negative, and is {value}")
+        gamma = max(self.gamma, _LEAST_GAIN * gain_scale, torch.finfo(torch.float32).tiny)
+        return torch.tensor(self._replace(gamma=gamma), dtype=torch.float32, device="cpu").tolist()
+
 
 class Split(NamedTuple):
     """For each node. One with no split worth making has feature -1 and gain -inf, and everything on its left."""
@@ -113,14 +130,6 @@ def best_split(
         units,
         torch.full((features,), bin_count - 1, dtype=torch.int32, device=device),
         *(None if mask is None else mask.contiguous() for mask in (categorical, allowed)),
-        *penalties(reg_lambda=reg_lambda, reg_alpha=reg_alpha, gamma=gamma, min_child_weight=min_child_weight),
+        *Penalties(reg_lambda, reg_alpha, gamma, min_child_weight).for_splits(),
     )
     return Split(choice[:, 0].long(), choice[:, 1].long(), choice[:, 2].bool(), gain, goes_left, sums * units)
-
-
-def penalties(**values: float) -> list[float]:
-    """Checked, and rounded to float32 as XGBoost has them and a kernel gets them."""
-    for name, value in values.items():
-        if not value >= 0:
-            raise ArgumentValueError(f"{name} must not be negative, and is {value}")
-    return torch.tensor(list(values.values()), dtype=torch.float32, device="cpu").tolist()

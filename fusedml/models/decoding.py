@@ -1,6 +1,6 @@
 """Writing a sequence a token at a time, for any model that can score the next one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ def decode(
     step: Step,
     prompt: Tensor,
     max_new_tokens: int,
-    end_id: int | None = None,
+    end_id: int | Sequence[int] | None = None,
     pad_id: int | None = None,
     temperature: float = 0.0,
     top_k: int | None = None,
 ) -> Tensor:
-    """The prompt, [batch, length], and what follows it. A row is filled out with `pad_id` after its `end_id`.
+    """The prompt, [batch, length], and what follows it. A row is filled out with `pad_id` after any `end_id`.
 
     A `temperature` of 0 takes the likeliest token. Any other samples, from the `top_k` likeliest if that is given.
     """
@@ -30,18 +30,19 @@ def decode(
         raise ValueError("max_new_tokens and temperature must not be negative, and top_k must be at least 1")
     tokens, state, every = prompt, None, _STEPS_BETWEEN_CHECKS.get(prompt.device.type, 1)
     ended = prompt.new_zeros(len(prompt), dtype=torch.bool)
+    ends = prompt.new_tensor(() if end_id is None else end_id).flatten()
     for count in range(1, max_new_tokens + 1):
         logits, state = step(tokens, state)
         chosen = _sample(logits, temperature, top_k) if temperature else logits.argmax(1)
-        if end_id is not None:
-            chosen = chosen.masked_fill(ended, end_id if pad_id is None else pad_id)
-            ended = ended | (chosen == end_id)
+        if len(ends):
+            chosen = torch.where(ended, ends[0] if pad_id is None else pad_id, chosen)
+            ended = ended | (chosen[:, None] == ends).any(1)
         tokens = torch.cat([tokens, chosen[:, None]], dim=1)
-        if end_id is not None and count % every == 0 and ended.all():
+        if len(ends) and count % every == 0 and ended.all():
             break
-    if end_id is None or not len(tokens):
+    if not len(ends) or not len(tokens):
         return tokens
-    unended = ((tokens[:, prompt.shape[1] :] == end_id).cumsum(1) == 0).sum(1)
+    unended = (torch.isin(tokens[:, prompt.shape[1] :], ends).cumsum(1) == 0).sum(1)
     return tokens[:, : prompt.shape[1] + int(unended.max()) + 1]
 
 

@@ -47,6 +47,11 @@ class BatchNormAct2d(nn.BatchNorm2d):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"
 
+    def __dir__(self) -> list[str]:
+        return [
+            name for name in super().__dir__() if name != "qconfig"
+        ]  # tracing and `inspect` read all that is listed
+
     @property
     def qconfig(self) -> Any:
         """torch reads this as it converts a norm to SyncBatchNorm or quantizes it, which would drop the activation."""

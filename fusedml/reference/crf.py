@@ -19,14 +19,19 @@ def crf_log_likelihood(
     emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, tags: Tensor, mask: Tensor | None
 ) -> Tensor:
     mask, follows, emissions, transitions, start, end = _prepared(emissions, mask, transitions, start, end)
-    paths = start.expand(len(emissions), -1)
+    # Each position's best score is taken out as it comes, or a long sequence's sums would round away the result.
+    paths, shifts = start.expand(len(emissions), -1), [emissions.new_zeros(len(emissions), 0)]
     for scores, linked in zip(emissions.unbind(1), follows.unbind(1), strict=True):
         paths = torch.where(linked[:, None], (paths[:, :, None] + transitions).logsumexp(1), paths) + scores
+        shifts.append(paths.detach().amax(1, keepdim=True))
+        paths = paths - shifts[-1]
 
     tags = tags.long().masked_fill(~mask, 0)
     latest = tags.gather(1, (mask * torch.arange(mask.shape[1], device=mask.device)).cummax(1).values)
     links = torch.where(follows, transitions[latest.roll(1, 1), tags], start[tags] * mask)
-    given = (links + emissions.gather(2, tags[..., None])[..., 0]).sum(1) + end[latest[:, -1:]].sum(1)
+    given = (links + emissions.gather(2, tags[..., None])[..., 0] - torch.cat(shifts, 1)).sum(1)
+    given = given + end[latest[:, -1:]].sum(1)
+    given = given + torch.where(given < _RULED_OUT / 2, -torch.inf, 0)
     return torch.where(mask.any(1), given - (paths + end).logsumexp(1), 0)
 
 
@@ -37,6 +42,7 @@ def crf_decode(emissions: Tensor, transitions: Tensor, start: Tensor, end: Tenso
     for scores, linked in zip(emissions.unbind(1), follows.unbind(1), strict=True):
         best, origin = (paths[:, :, None] + transitions).max(1)
         paths = torch.where(linked[:, None], best, paths) + scores
+        paths -= paths.amax(1, keepdim=True)
         origins.append(torch.where(linked[:, None], origin, torch.arange(len(start), device=origin.device)))
 
     tags, tag = torch.empty_like(mask, dtype=torch.int64), (paths + end).argmax(1, keepdim=True)

@@ -5,7 +5,6 @@ from torch import Tensor
 
 # Work on about this many values at a time stays in a CPU's cache.
 _AT_ONCE = 2**18
-_LEAST_GAIN = float(torch.tensor(1e-6))
 
 
 def bin_values(x: Tensor, cuts: Tensor, missing_bin: int) -> Tensor:
@@ -128,8 +127,7 @@ def _gains(left: Tensor, total: Tensor, possible: Tensor, units: Tensor, penalti
         return gradient.square_().div_(hessian.mul_(hessian_unit).add_(reg_lambda))
 
     gain, lightest = score(left).add_(score(right)).sub_(score(total)), max(min_child_weight / hessian_unit, 1)
-    enough = gain >= gamma if gamma > _LEAST_GAIN else gain > _LEAST_GAIN
-    return torch.where(enough & possible & (left[1].minimum(right[1]).double() >= lightest), gain, -torch.inf)
+    return torch.where((gain >= gamma) & possible & (left[1].minimum(right[1]).double() >= lightest), gain, -torch.inf)
 
 
 def partition(

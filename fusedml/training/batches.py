@@ -30,12 +30,12 @@ class Batch(NamedTuple):
 
 class Batches:
     def __init__(self, lengths: np.ndarray, batch_tokens: int, sharing: Sharing) -> None:
-        """`lengths` counts each example's tokens, with [CLS] and [SEP]."""
+        """`lengths` counts each example's tokens, with [CLS] and [SEP]. One over `batch_tokens` is a batch alone."""
         self.lengths, self.batch_tokens, self.sharing = lengths, batch_tokens, sharing
         self.longest, mean = int(lengths.max()), float(lengths.mean())
         # An example goes to the part that it begins in, and may run on past that part's share.
         self._share = math.ceil(batch_tokens / sharing.parts)
-        self.part_tokens = min(self._share + self.longest, batch_tokens)
+        self.part_tokens = min(self._share + self.longest, max(batch_tokens, self.longest))
         # Each spare place costs attention an idle program, so leave a margin and not the worst case.
         self._most_examples = math.ceil(batch_tokens / mean + 3 * math.sqrt(batch_tokens / mean))
         self.part_examples = min(math.ceil(2 * self.part_tokens / mean) + 32, self._most_examples)
@@ -61,7 +61,7 @@ class Batches:
 
     def _divided(self, candidates: np.ndarray) -> Batch:
         offsets = np.concatenate([[0], self.lengths[candidates].cumsum()])
-        taken = int(np.searchsorted(offsets, self.batch_tokens, side="right")) - 1
+        taken = max(int(np.searchsorted(offsets, self.batch_tokens, side="right")) - 1, 1)
         edges = np.searchsorted(offsets[:taken], np.arange(self.sharing.parts + 1) * self._share)
         if self.sharing.fixed_shapes and len(crowded := np.flatnonzero(np.diff(edges) > self.part_examples)):
             taken = int(edges[crowded[0]]) + self.part_examples

@@ -29,7 +29,7 @@ class Classification:
         self.model, self.table = model, table
         lengths = table.first.lengths + SINGLE_FRAME + table.second.lengths + (table.second.lengths > 0)
         # Batches are filled by tokens. Half an example's room goes spare, on average.
-        batch_tokens = max(round((min(batch_size, len(lengths)) + 0.5) * lengths.mean()), int(lengths.max()))
+        batch_tokens = round((min(batch_size, len(lengths)) + 0.5) * lengths.mean())
         self.batches = Batches(lengths, batch_tokens, sharing)
         self.framer = Framer(table.tokens, tokenizer, self.batches)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from fusedml.training import tables, text_files
+from fusedml.training.report import METRICS, RUN
 from fusedml.training.reporter import Reporter
 
 END_OF_DOCUMENT = ""
@@ -87,6 +88,9 @@ def _visible_files(folder: Path, without: Path | None) -> Iterator[Path]:
 
     seen = {folder.resolve(), without}
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if RUN in names and METRICS in names:  # an earlier run's output
+            folders.clear()
+            continue
         kept = []
         for name in sorted(folders):
             if not name.startswith(".") and (place := Path(parent, name).resolve()) not in seen:

@@ -1,5 +1,6 @@
 """From a pretraining run's options to its tokenizer and tokens. The leader makes them, and the others get copies."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +51,8 @@ def _tokenize(options: PretrainOptions, reporter: Reporter) -> tuple[str, str]:
     """Leaves the tokens in the cache, and returns the text's digest and the tokenizer's JSON."""
     given = options.tokenizer or options.init_from
     tokenizer = None if given is None else load_tokenizer(given)
+    if options.init_from and options.tokenizer:
+        _check_same_vocabulary(options.init_from, options.tokenizer)
     if options.paths:
         corpus = Corpus(options.paths, options.text_field, options.encoding, reporter, without=options.out)
     else:
@@ -61,6 +64,12 @@ def _tokenize(options: PretrainOptions, reporter: Reporter) -> tuple[str, str]:
     reporter.say("Tokenizing")
     cache.tokenized(corpus, tokenizer)
     return corpus.digest, tokenizer.to_str()
+
+
+def _check_same_vocabulary(model: str, tokenizer: str) -> None:
+    with suppress(FileNotFoundError):  # a model with no tokenizer of its own is what the flag is for
+        if not load_tokenizer(model).get_vocab().items() <= load_tokenizer(tokenizer).get_vocab().items():
+            raise ValueError(f"--tokenizer {tokenizer} numbers its tokens otherwise than {model} was trained on")
 
 
 def _remedy(options: PretrainOptions, vocab_size: int) -> str:

@@ -54,7 +54,9 @@ def finetune(options: FinetuneOptions, ranks: Ranks, reporter: Reporter) -> loop
     )
     table = read(options.train)
     test_table = None if options.eval is None else read(options.eval, names=table.names)
-    reporter.say(f"{len(table.labels):,} rows to train on, with {len(table.names):,} labels")
+    reporter.say(
+        f"{len(table.labels):,} rows to train on, with {len(table.names):,} labels such as {table.names[0]!r:.40}"
+    )
     if table.truncated:
         reporter.say(f"{table.truncated:,} of them are cut short at {seq_len} tokens")
     if (unknown := (table.tokens == tokenizer.token_to_id(vocabulary.UNK)).mean()) > vocabulary.NOTABLE_UNKNOWN_SHARE:
@@ -76,7 +78,7 @@ def finetune(options: FinetuneOptions, ranks: Ranks, reporter: Reporter) -> loop
     taken = accumulate(batch.examples for batch in task.batches.shuffled(options.seed))
     steps = 1 + sum(1 for _ in takewhile(lambda examples: examples < epochs * len(table.labels), taken))
     settings = options.settings(ranks.device, "batch_size", lr=lr, epochs=epochs, seq_len=seq_len)
-    settings |= {"the table": table.digest, "the model": starting.digest_of(model)}
+    settings |= {"the table": table.digest, "the model": starting.digest_of(model, ranks)}
     reporter.say(starting.announcement(options.model, model, f"{epochs:g} epochs in {steps:,} steps", ranks))
     evaluate = dict if test is None else functools.partial(test.evaluate, ranks)
     job = loop.Job(task, evaluate, tokenizer, int(seq_len), lr, steps, settings)

@@ -67,6 +67,7 @@ class _Due(NamedTuple):
 
 def run(job: Job, options: RunOptions, folder: RunFolder | None, ranks: Ranks, reporter: Reporter) -> Outcome:
     """Only the leader has a `folder`."""
+    _check_agreement(job.settings | {"--grad-accum": options.grad_accum}, ranks)
     if ranks.from_leader(folder and folder.has_finished(job.settings)):
         if folder:
             folder.finish()
@@ -83,6 +84,13 @@ def run(job: Job, options: RunOptions, folder: RunFolder | None, ranks: Ranks, r
             if outcome.step == job.steps:
                 folder.finish()
     return outcome
+
+
+def _check_agreement(settings: dict[str, Any], ranks: Ranks) -> None:
+    leaders = ranks.from_leader(settings)
+    dissent = ranks.sum([leaders[name] != value for name, value in settings.items()])
+    if differing := [name for name, count in zip(settings, dissent, strict=True) if count]:
+        raise ValueError(f"the processes differ in {', '.join(differing)}; start each with the same command and files")
 
 
 class _Loop:

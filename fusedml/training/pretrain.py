@@ -44,7 +44,7 @@ def pretrain(
     settings = options.settings(ranks.device, *_SETTINGS, lr=lr) | {
         "the text": data.digest,
         "the tokenizer (--tokenizer, --vocab-size or --cased)": vocabulary.digest_of(data.tokenizer),
-        "the model of --init-from": loaded and starting.digest_of(loaded),
+        "the model of --init-from": loaded and starting.digest_of(loaded, ranks),
     }
     evaluate = functools.partial(held_out.evaluate, ranks, data.log_frequencies)
     name = options.init_from or f"{'GPT-2' if causal else 'BERT'}-{options.preset}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fusedml.models.folder import replacing
 
-METRICS, PLOT = "metrics.jsonl", "loss.png"
+RUN, METRICS, PLOT = "run.json", "metrics.jsonl", "loss.png"
 
 
 @dataclass

@@ -20,9 +20,9 @@ from torch import Tensor
 from fusedml.models import folder
 from fusedml.training import vocabulary
 from fusedml.training.cache import cache_folder
-from fusedml.training.report import METRICS, PLOT, Record
+from fusedml.training.report import METRICS, PLOT, RUN, Record
 
-RUN, CHECKPOINTS = "run.json", "checkpoints"
+CHECKPOINTS = "checkpoints"
 FORMAT_VERSION = 1
 
 _TENSORS, _PROGRESS = "state.safetensors", "progress.json"
@@ -112,6 +112,7 @@ class RunFolder:
             partial.rename(whole)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+        self._write_run(finished=False)
         self._tidy(keep=whole)
 
     def finish(self) -> None:
@@ -128,6 +129,10 @@ class RunFolder:
             raise NotADirectoryError(f"--out {self.path} cannot be a folder: {blocker} is a file")
         earlier = _read_versioned(place / RUN) if (place / RUN).exists() else None
         if earlier is not None and self._resume:
+            if earlier.get("finished") and not (place / folder.WEIGHTS).exists():
+                raise FileNotFoundError(f"the run in {self.path} has finished, and its {folder.WEIGHTS} is gone")
+            if earlier.get("checkpointed") and self._latest() is None:
+                raise FileNotFoundError(f"cannot resume the run in {self.path}: its {CHECKPOINTS} are gone")
             return earlier
         if earlier is not None and not earlier.get("finished"):
             raise FileExistsError(
@@ -138,7 +143,8 @@ class RunFolder:
         return None
 
     def _write_run(self, finished: bool) -> None:
-        folder.write_json(self.path / RUN, {"format": FORMAT_VERSION, "settings": self._settings, "finished": finished})
+        status = {"finished": finished, "checkpointed": not finished and self._latest() is not None}
+        folder.write_json(self.path / RUN, {"format": FORMAT_VERSION, "settings": self._settings, **status})
 
     def _checkpoints(self) -> list[Path]:
         return [path for path in (self.path / CHECKPOINTS).glob("*step-*") if re.fullmatch(r"\.?step-\d+", path.name)]

@@ -26,12 +26,13 @@ def load(kind: type[Model], source: str, ranks: Ranks, reporter: Reporter, **cha
     return model
 
 
-def digest_of(model: Any) -> str:
+def digest_of(model: Any, ranks: Ranks) -> str:
+    """Of the leader's weights."""
     digest = hashlib.sha256()
     for name, param in model.named_parameters():
         if name.startswith(("bert.embeddings.", "bert.encoder.", "transformer.")):  # a head may be new
             digest.update(param.detach().contiguous().numpy())
-    return digest.hexdigest()
+    return ranks.from_leader(digest.hexdigest())
 
 
 def check_fit(config: Any, tokenizer: Tokenizer, seq_len: int, pairs: bool) -> None:

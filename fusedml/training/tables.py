@@ -12,6 +12,7 @@ from fusedml.training import text_files
 KINDS = (".csv", ".tsv", ".jsonl")
 
 _SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\0"  # for a table of one column; no text holds it
 _MOST_LINES_ABOVE_HEADER = 100
 
 
@@ -71,7 +72,7 @@ def _separated_rows(path: Path, lines: Iterator[str], text_field: str) -> Iterat
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path}, line {above}, has two columns called {repeated[0]!r}")
 
-    reader, line = csv.reader(chain(top[above:], lines), delimiter=separator, strict=True), above + 1
+    reader, line = csv.reader(chain(top[above:], lines), strict=True, **_dialect(separator)), above + 1
     try:
         for cells in reader:
             if any(map(str.strip, cells[len(names) :])):
@@ -79,7 +80,13 @@ def _separated_rows(path: Path, lines: Iterator[str], text_field: str) -> Iterat
                     f"{path}, line {line}, has {len(cells)} cells and its header has {len(names)}: "
                     f"put quotes around text that holds {separator!r}"
                 )
-            if any(map(str.strip, cells)):
+            if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise ValueError(
+                    f"{path}, line {line}, opens a quote that takes in the rows after it: "
+                    "put quotes around that cell, and double those within it"
+                )
+            # Joining two files leaves the second one's header in.
+            if any(map(str.strip, cells)) and list(map(folded, cells[: len(names)])) != names:
                 cells += [""] * (len(names) - len(cells))
                 yield Row(path, line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
             line = above + reader.line_num + 1
@@ -90,22 +97,31 @@ def _separated_rows(path: Path, lines: Iterator[str], text_field: str) -> Iterat
 def _find_header(path: Path, top: list[str], text_field: str) -> tuple[int, str, list[str]]:
     """The header's last line, the separator, and the folded names."""
     separators = sorted(_SEPARATORS, key=lambda each: (each == "\t") != (text_files.kind_of(path) == ".tsv"))
-    for separator in separators:
-        reader = csv.reader(top, delimiter=separator)
-        for cells in reader:
-            names = list(map(folded, cells))
-            if folded(text_field) in names:
-                while not names[-1]:
-                    names.pop()
-                return reader.line_num, separator, names
-            if sum(map(bool, names)) > 1:  # too wide for a title
-                break
+    if headers := [header for each in separators if (header := _header_with(each, top, text_field))]:
+        return min(headers, key=lambda header: header[0])
     number, first = next((number, line) for number, line in enumerate(top, start=1) if line.strip())
     names = max((next(csv.reader([first], delimiter=each)) for each in separators), key=len)
     raise ValueError(
         f"{path}, line {number}, has no column {text_field!r} among {_listed(names)}; choose one with --text-field, "
         "or delete that line if it is a title"
     )
+
+
+def _header_with(separator: str, top: list[str], text_field: str) -> tuple[int, str, list[str]] | None:
+    reader = csv.reader(top, **_dialect(separator))
+    for cells in reader:
+        names = list(map(folded, cells))
+        if folded(text_field) in names:
+            while not names[-1]:
+                names.pop()
+            return reader.line_num, separator if len(cells) > 1 else _NO_SEPARATOR, names
+        if sum(map(bool, names)) > 1:  # too wide for a title
+            break
+    return None
+
+
+def _dialect(separator: str) -> dict[str, Any]:
+    return {"delimiter": separator, "skipinitialspace": True}
 
 
 def _listed(names: Any) -> str:

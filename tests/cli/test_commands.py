@@ -141,6 +141,15 @@ def test_continuing_from_any_checkpoint(kind, tmp_path):
     torch.testing.assert_close(trained.bert.encoder.state_dict(), source.base_model.encoder.state_dict())
 
 
+def test_a_checkpoint_is_not_continued_with_other_token_numbers():
+    for name, size in (("first", 100), ("other", 40)):
+        assert fusedml("pretrain", "corpus.txt", "--out", name, *SMALL, "--vocab-size", size).exit_code == 0
+    result = fusedml(
+        "pretrain", "corpus.txt", "--out", "run", "--init-from", "first", "--tokenizer", "other", *SMALL[2:]
+    )
+    assert_one_line_error(result, "numbers its tokens otherwise than first")
+
+
 def test_a_tokenizer_that_does_not_cover_the_text_is_reported_before_training(tmp_path):
     assert fusedml("pretrain", "corpus.txt", "--out", "first", *SMALL).exit_code == 0
     (tmp_path / "greek.txt").write_text("red \u03b1\u03b2 " * 50)
@@ -149,7 +158,9 @@ def test_a_tokenizer_that_does_not_cover_the_text_is_reported_before_training(tm
 
 
 def test_running_out_of_memory_names_the_flag(monkeypatch, tmp_path):
-    monkeypatch.setattr("fusedml.training.trainer.Trainer.step", mock.Mock(side_effect=torch.OutOfMemoryError()))
+    monkeypatch.setattr(
+        "fusedml.training.trainer.Trainer.step", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory"))
+    )
     assert_one_line_error(fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL), "lower --batch-tokens")
     assert not files(tmp_path / "run")
 

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
 from fusedml.models import BertConfig, BertForMaskedLM
 from fusedml.training import vocabulary
@@ -55,6 +58,24 @@ def test_pairs_are_framed_and_cut_as_the_pipeline_does():
     )
 
 
+@given(st.integers(1, 30), st.integers(1, 30), st.integers(5, 40))
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_any_pair_is_cut_where_the_tokenizer_would(tokenizer, first, second, seq_len):
+    texts = "red " * first, "blue " * second
+    Path("pair.csv").write_text(f"text,other,label\n{','.join(texts)},a\nx,y,b\n")
+    table = read_labelled(Path("pair.csv"), "utf-8", Columns("text", "other", None), tokenizer, seq_len)
+    cutting = Tokenizer.from_str(tokenizer.to_str())
+    cutting.enable_truncation(seq_len)
+    sides = cutting.encode(*texts).sequence_ids
+    assert (table.first.lengths[0], table.second.lengths[0]) == (sides.count(0), sides.count(1))
+
+
+def test_one_long_row_does_not_change_the_batch_size():
+    Path("long.csv").write_text("text,label\n" + "red,a\n" * 60 + "blue " * 20 + ",b\n")
+    assert fusedml("finetune", "base", "long.csv", "--out", "run", "--epochs", 1, "--batch-size", 2).exit_code == 0
+    assert metrics(Path("run"))[-1]["step"] == pytest.approx(31, abs=1)
+
+
 def test_it_resumes_and_takes_a_classifier_for_other_labels():
     run = ["finetune", "base", "clean.csv", "--epochs", 4, "--out"]
     assert fusedml(*run, "unbroken").exit_code == fusedml(*run, "run", "--max-minutes", 1e-9).exit_code == 0
@@ -72,8 +93,9 @@ def test_it_resumes_and_takes_a_classifier_for_other_labels():
         ' Label , TEXT,note\n\nb ,"red foxes,\njump",x\n,,\na,blue whales\n',
         'Animals\n\ntext;kind\n"red foxes,\njump";b\nblue whales;a\n;\n',
         'sep=\t\ntext\tlabel\n"red foxes,\njump"\tb\nblue whales\ta',
+        '"text", "label"\n"red foxes,\njump", "b"\n\ufeffText,Label\n"blue whales", "a"\n',
     ],
-    ids=["BOM and CRLF", "case and empty rows", "title and semicolons", "tabs"],
+    ids=["BOM and CRLF", "case and empty rows", "title and semicolons", "tabs", "spaces and joined files"],
 )
 def test_however_the_table_was_saved_it_is_the_same(content, tokenizer):
     Path("saved.CSV").write_bytes(content.encode())
@@ -90,7 +112,9 @@ def test_however_the_table_was_saved_it_is_the_same(content, tokenizer):
     [
         ("text,a,b\nx,1,2\n", [], "line 2, has no 'label' among 'text', 'a', 'b'; choose one with --label-field"),
         (CLEAN + "owls,\n", [], "line 5, has nothing in its 'label'"),
-        (CLEAN + "owls,A\n", [], "the labels 'a' and 'A', which differ only in case"),
+        (CLEAN + "owls,A\n", [], "the labels 'a' and 'A', which differ only in form"),
+        ("text,label\nx,1\ny,1.0\n", [], "the labels '1' and '1.0'"),
+        ("id,text\n" + "".join(f"{row},x\n" for row in range(20)), [], "have a label of their own, such as '0'"),
         ("text,label\nx,a\n", [], "needs at least two"),
         ("text,label\n", [], "holds no rows"),
         ("text,label\nx,a\ny,c\n", ["--eval", "clean.csv"], "clean.csv, line 2, has the label 'b', which no training"),

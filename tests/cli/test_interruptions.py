@@ -132,6 +132,8 @@ def test_max_minutes_leaves_a_model_and_a_checkpoint():
     before = files(Path("run"))
     assert "already finished" in fusedml(*RUN, "--out", "run", "--resume").stdout
     assert files(Path("run")) == before
+    Path("run/model.safetensors").unlink()
+    assert_one_line_error(fusedml(*RUN, "--out", "run", "--resume"), "its model.safetensors is gone")
 
 
 def test_resuming_anything_else_is_refused(monkeypatch):
@@ -154,3 +156,5 @@ def test_resuming_anything_else_is_refused(monkeypatch):
     assert_refused("state.safetensors is damaged")
     Path("run/checkpoints/step-2/progress.json").write_text('{"format": 2}')
     assert_refused("is in format 2 and this fusedml reads 1")
+    shutil.rmtree("run/checkpoints")
+    assert_refused("its checkpoints are gone")

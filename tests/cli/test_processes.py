@@ -54,6 +54,13 @@ def test_a_machine_without_the_text_joins_a_resumed_run(tmp_path, monkeypatch):
     assert [path.name for path in (tmp_path / "elsewhere").iterdir()] == ["cache"]
 
 
+def test_processes_with_different_settings_are_refused():
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", **ON_CPU}
+    processes = [start(*RUN, "--out", "run", "--seed", rank, RANK=str(rank), **meeting) for rank in range(2)]
+    assert all("the processes differ in --seed" in process.communicate(timeout=200)[0] for process in processes)
+    assert not Path("run").exists()
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_follow_one():

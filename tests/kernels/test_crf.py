@@ -101,3 +101,11 @@ def test_the_module_s_layouts_and_reductions():
 def test_a_tag_outside_the_tags_is_refused():
     with pytest.raises(IndexError, match="tags holds 3"):
         crf_log_likelihood(**scores_for(1, 2, 3), tags=torch.tensor([[0, 3]]))
+
+
+def test_the_reference_keeps_its_precision_on_a_long_sequence():
+    scores, tags = scores_for(1, 2000, 5), torch.randint(5, (1, 2000), device=DEVICE)
+    scores["emissions"] = scores["emissions"] + 20 * torch.nn.functional.one_hot(tags)
+    with fusedml.use_backend("reference"):
+        exact = crf_log_likelihood(**{name: each.double() for name, each in scores.items()}, tags=tags)
+        assert crf_log_likelihood(**scores, tags=tags).item() == pytest.approx(exact.item(), abs=1e-3)

@@ -55,6 +55,14 @@ def test_greedy_text_from_padded_prompts(pair):
     assert torch.equal(ours, theirs)
 
 
+def test_any_of_several_tokens_ends_a_text(pair):
+    prompt = IDS[:1, -3:]
+    ends = [49, pair[0].generate(prompt, max_new_tokens=6)[0, 4].item()]
+    ours, theirs = (model.generate(prompt, max_new_tokens=6, eos_token_id=ends, pad_token_id=0) for model in pair)
+    assert torch.equal(ours, theirs)
+    assert ours.shape[1] <= 5
+
+
 def test_transformers_loads_ours(tmp_path):
     ours = GPT2LMHeadModel(GPT2Config(**SMALL)).eval()
     ours.save_pretrained(tmp_path)

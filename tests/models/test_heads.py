@@ -82,6 +82,15 @@ def test_a_missing_head_starts_random_with_a_warning_and_a_resized_one_is_refuse
         models.BertForSequenceClassification.from_pretrained(tmp_path, num_labels=3)
 
 
+def test_the_labels_names_or_number_whichever_is_set_last():
+    config = models.BertConfig.from_dict({"id2label": {"0": "a", "1": "b"}, "num_labels": 3})
+    assert config.label_names == ["LABEL_0", "LABEL_1", "LABEL_2"]
+    config.id2label = {1: "b", 0: "a"}
+    assert (config.label_names, config.num_labels) == (["a", "b"], 2)
+    config.num_labels = 5
+    assert len(config.label_names) == 5
+
+
 @pytest.mark.hub
 def test_a_real_tagger():
     name = "dslim/bert-base-NER"

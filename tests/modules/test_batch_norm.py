@@ -1,4 +1,5 @@
 import copy
+import inspect
 
 import pytest
 import torch
@@ -68,6 +69,7 @@ def test_with_a_residual_and_an_activation():
 def test_converting_to_sync_batch_norm_cannot_drop_the_activation():
     with pytest.raises(TypeError, match="cannot be converted"):
         nn.SyncBatchNorm.convert_sync_batchnorm(modules.BatchNormAct2d(3))
+    assert "activation" in dict(inspect.getmembers(modules.BatchNormAct2d(3)))
 
 
 def test_compiled_it_updates_the_running_statistics(launches):

@@ -40,6 +40,11 @@ def test_however_it_was_saved_the_text_is_the_same(name, content, tmp_path):
     assert saved.digest == corpus_of(CLEAN, tmp_path).digest
 
 
+@pytest.mark.parametrize("content", ["text;id\nOne;1\nText, or call;2\n", "text\nOne\nText, or call\n"])
+def test_a_comma_is_text_unless_the_header_has_one(content, tmp_path):
+    assert list(corpus_of(content, tmp_path, "rows.csv").lines()) == ["One", "", "Text, or call", ""]
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "gb18030"])
 def test_a_named_encoding(encoding, tmp_path):
     (tmp_path / "other.txt").write_bytes(CLEAN.encode(encoding))
@@ -49,6 +54,7 @@ def test_a_named_encoding(encoding, tmp_path):
 def test_a_folder_is_read_in_order_without_hidden_files_other_kinds_or_the_output(tmp_path):
     files = {"text/a.txt": "One two.\nThree café.", "text/B/c.CSV": "text\nFour.", "text/empty.txt": ""}
     files |= dict.fromkeys(("text/.git/x.txt", "text/._a.txt", "text/photo.png", "text/run/metrics.jsonl"), "\0")
+    files |= dict.fromkeys(("text/earlier/metrics.jsonl", "text/earlier/run.json"), "{}")
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
@@ -66,7 +72,8 @@ def test_a_folder_is_read_in_order_without_hidden_files_other_kinds_or_the_outpu
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1, holds half of a surrogate pair"),
         ("a.csv", "body;id\ntext;1\n", "a.csv, line 1, has no column 'text' among 'body', 'id'"),
         ("a.csv", "Notes, 2026\ntext,id\na,1\n", "delete that line if it is a title"),
-        ("a.csv", 'text\n"a\nb"\nc, d\n', "line 4, has 2 cells and its header has 1"),
+        ("a.csv", 'text,id\n"a\nb",1\nc, d,2\n', "line 4, has 3 cells and its header has 2"),
+        ("a.tsv", 'text\tid\n"a\t1\nb"\t2\n', "line 2, opens a quote that takes in the rows after it"),
         ("a.csv", 'text\na\n"b\nc\n', "line 3, has a quote that is not closed"),
         ("a.csv", "text,Text\na,b\n", "two columns called 'text'"),
         ("a.csv", "text\n", "holds no text"),

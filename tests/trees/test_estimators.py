@@ -33,7 +33,7 @@ def all_trees(model):
 @pytest.mark.parametrize("name", trees.__all__)
 def test_scikit_learn_s_checks(name):
     # scikit-learn excuses its own forests and histogram estimators the same check.
-    excused = {"check_sample_weight_equivalence_on_dense_data": "a weight does not move a quantile or a bag's draws"}
+    excused = {"check_sample_weight_equivalence_on_dense_data": "a weight does not move a bag's draws"}
     check_estimator(getattr(trees, name)(n_estimators=6, max_depth=4), expected_failed_checks=excused, on_skip=None)
 
 
@@ -184,3 +184,45 @@ def test_a_forest_is_calibrated_for_a_rare_class():
     x = rng.integers(2, size=(20_000, 1))
     model = RandomForestClassifier(n_estimators=5).fit(x, rng.random(len(x)) < np.where(x[:, 0], 0.1, 0.01))
     assert model.predict_proba([[0], [1]])[:, 1] == pytest.approx([0.01, 0.1], rel=0.25)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_forest_with_pure_leaves_keeps_a_rare_class_s_rate(classes):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 3))
+    rare = rng.random(len(x)) < 1 / (1 + np.exp(3 - x[:, 0]))
+    y = np.where(rare, 0, rng.integers(1, classes, len(x)))
+    with torch.inference_mode():
+        model = RandomForestClassifier(n_estimators=20, max_depth=8, max_bin=32).fit(x[:2000], y[:2000], np.ones(2000))
+    assert model.predict_proba(x[2000:])[:, 0].mean() == pytest.approx(rare.mean(), rel=0.2)
+
+
+def test_a_forest_learns_targets_in_small_units():
+    x, _ = table(200)
+    assert RandomForestRegressor(n_estimators=5).fit(x, 1e-9 * x[:, 0]).score(x, 1e-9 * x[:, 0]) > 0.9
+
+
+def test_one_row_in_a_million_gets_its_own_bin():
+    x = np.zeros((10**6, 1), np.float32)
+    x[12345] = 1
+    model = GradientBoostingRegressor(**STUMP, reg_lambda=0).fit(x, x[:, 0])
+    assert model.predict([[0], [1]]) == pytest.approx([0, 1], abs=1e-5)
+
+
+def test_cuts_follow_the_weights():
+    x = np.random.default_rng(0).random((5000, 1))
+    y, weights = np.sin(2000 * x[:, 0].clip(max=0.01)), np.where(x[:, 0] < 0.01, 100, 1)
+    assert GradientBoostingRegressor(n_estimators=20).fit(x, y, weights).score(x, y, weights) > 0.99
+
+
+def test_mistakes_name_their_cause():
+    x = pd.DataFrame({"size": pd.Categorical([10, 20, 30])})
+    model = GradientBoostingClassifier(n_estimators=1).fit(x, [0, 1, 0], verbose=False)
+    with pytest.raises(ValueError, match="pass a frame, or its codes from 0 to 2"):
+        model.predict(torch.tensor([[10.0]]))
+    with pytest.raises(ValueError, match="has '10', and in training had another type"):
+        model.predict(x.astype(str))
+    with pytest.raises(ValueError, match="column 'day' holds times"):
+        model.fit(x.assign(day=pd.Timestamp(0)), [0, 1, 0])
+    with pytest.raises(ValueError, match="y has missing labels"):
+        model.fit(x, ["a", None, "b"])

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from fusedml.models import trees
@@ -78,6 +79,14 @@ def test_we_give_xgboost_s_predictions(task, tmp_path):
     theirs.fit(x, TASKS[task](y), eval_set=[(new_x, TASKS[task](new_y))], verbose=False).save_model(tmp_path / "m.json")
     ours = getattr(trees, f"GradientBoosting{kind_of(task)}")().load_model(tmp_path / "m.json")
     np.testing.assert_allclose(outputs(ours, new_x), outputs(theirs, new_x), atol=1e-5)
+
+
+def test_a_split_of_a_category_s_missing_values_from_the_rest(tmp_path):
+    x = pd.DataFrame({"kind": pd.Categorical(["a", "b", None, None] * 10)})
+    ours, theirs = GradientBoostingRegressor(n_estimators=2).fit(x, [0, 0, 1, 1] * 10), xgboost.XGBRegressor()
+    ours.save_model(tmp_path / "model.json")
+    theirs.load_model(tmp_path / "model.json")
+    np.testing.assert_allclose(theirs.predict(x), ours.predict(x), atol=1e-6)
 
 
 def first_tree(learner):

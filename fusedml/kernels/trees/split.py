@@ -16,8 +16,6 @@ from torch import Tensor
 
 from fusedml.kernels.launch import launcher, power_of_two
 
-_LEAST_GAIN = tl.constexpr(1e-6)  # XGBoost's
-
 
 @triton.jit
 def _score(gradient, hessian, units, penalties):
@@ -31,7 +29,7 @@ def _gains(left, total, possible, units, penalties):
     lighter = tl.minimum(left[1], right[1])
     gain = _score(*left, units, penalties) + _score(*right, units, penalties) - _score(*total, units, penalties)
     possible = possible & (lighter > 0) & (lighter.to(tl.float64) * units[1] >= penalties[3])
-    return tl.where(possible & (gain > _LEAST_GAIN) & (gain >= penalties[2]), gain, float("-inf"))
+    return tl.where(possible & (gain >= penalties[2]), gain, float("-inf"))
 
 
 @triton.jit

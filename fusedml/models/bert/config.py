@@ -43,19 +43,21 @@ class BertConfig(Config):
         self._check_fields(width="hidden_size", heads="num_attention_heads", activation="hidden_act")
         if self.pad_token_id is not None and self.pad_token_id not in range(self.vocab_size):
             raise ValueError(f"pad_token_id {self.pad_token_id!r} is not in a vocabulary of {self.vocab_size}")
-        self._settle_labels()
-
-    def _settle_labels(self) -> None:
         if self.problem_type not in _PROBLEM_TYPES:
             raise ValueError(f"problem_type must be one of {_PROBLEM_TYPES}, not {self.problem_type!r}")
-        if self.id2label is not None:
-            names = {str(index): name for index, name in self.id2label.items()}  # JSON's keys are strings
-            if names.keys() != set(map(str, range(len(names)))) or self.num_labels not in (None, len(names)):
-                raise ValueError("id2label must name each label from 0 to num_labels - 1")
-            self.id2label, self.num_labels = {index: names[str(index)] for index in range(len(names))}, len(names)
-        self.num_labels = 2 if self.num_labels is None else self.num_labels
-        if not isinstance(self.num_labels, int) or self.num_labels < 1:
-            raise ValueError(f"num_labels must be a positive integer, not {self.num_labels!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """As in transformers, whichever of the labels' names and their number is set last holds."""
+        if name == "id2label" and value is not None:
+            value = _in_order(value)
+            super().__setattr__("num_labels", len(value))
+        elif name == "num_labels":
+            value = (2 if self.id2label is None else len(self.id2label)) if value is None else value
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"num_labels must be a positive integer, not {value!r}")
+            if value != len(self.id2label or ()):
+                self.id2label = None
+        super().__setattr__(name, value)
 
     @property
     def label_names(self) -> list[str]:
@@ -71,8 +73,8 @@ class BertConfig(Config):
         """A copy, in which new labels take the place of the old ones."""
         if label2id is not None:
             changes.setdefault("id2label", {index: name for name, index in label2id.items()})
-        if "id2label" in changes or changes.get("num_labels", self.num_labels) != self.num_labels:
-            changes = {"id2label": None, "num_labels": None} | changes
+        if "id2label" in changes:
+            changes.setdefault("num_labels", None)
         return super().changed(**changes)
 
     @property
@@ -96,3 +98,10 @@ class BertConfig(Config):
         settings = super().to_dict()
         del settings["num_labels"]  # transformers counts the names
         return settings | {"id2label": dict(enumerate(self.label_names)), "label2id": self.label2id}
+
+
+def _in_order(id2label: dict[Any, str]) -> dict[int, str]:
+    names = {str(index): name for index, name in id2label.items()}  # JSON's keys are strings
+    if names.keys() != set(map(str, range(len(names)))):
+        raise ValueError("id2label must name each label from 0 on")
+    return {index: names[str(index)] for index in range(len(names))}

@@ -47,9 +47,10 @@ class GPT2LMHeadModel(Pretrained):
         *,
         position_ids: Tensor | None = None,
         labels: Tensor | None = None,
-        use_cache: bool = False,
+        use_cache: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
+        use_cache = not self.training if use_cache is None else use_cache
         cache = Cache() if use_cache and past_key_values is None else past_key_values
         hidden, loss = self._hidden(input_ids, cache, attention_mask, position_ids), None
         if labels is not None:
@@ -71,7 +72,7 @@ class GPT2LMHeadModel(Pretrained):
         do_sample: bool = False,
         temperature: float = 1.0,
         top_k: int | None = 50,
-        eos_token_id: int | None = None,
+        eos_token_id: int | list[int] | None = None,
         pad_token_id: int | None = None,
     ) -> Tensor:
         """The prompts and their continuations. Prompts of several lengths are padded on the left."""

@@ -62,6 +62,7 @@ class _GradientBoosting(TreeEstimator):
         *,
         eval_set: Sequence[tuple[Any, Any]] | None = None,
         sample_weight_eval_set: Sequence[Any] | None = None,
+        verbose: bool = True,
     ) -> Self:
         """With `early_stopping_rounds`, the last of `eval_set` decides, and only the trees up to its best are kept."""
         if self.early_stopping_rounds is not None and not eval_set:
@@ -75,7 +76,7 @@ class _GradientBoosting(TreeEstimator):
         derivatives = self._derivatives(training, isinstance(X, Tensor))
 
         trees: list[list[Tree]] = [[] for _ in range(outputs)]
-        for index in self._rounds():
+        for index in self._rounds(verbose):
             pairs = derivatives(margins)
             for output, own in enumerate(trees):
                 weights = self._sampled(training)
@@ -85,7 +86,7 @@ class _GradientBoosting(TreeEstimator):
                 own.append(tree)
             for each in watched:
                 each.margins.add_(Forest([own[-1:] for own in trees]).sums(each.x))
-                each.losses.append(objectives.loss(objective, each.margins, each.targets, each.weights))
+                each.losses.append(objectives.loss(objective, each.margins, each.targets, each.weights).item())
             if self.early_stopping_rounds and index - np.argmin(watched[-1].losses) >= self.early_stopping_rounds:
                 break
 

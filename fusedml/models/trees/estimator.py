@@ -18,7 +18,7 @@ from sklearn.utils._param_validation import Interval
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from fusedml.functional.trees import MOST_BINS, penalties
+from fusedml.functional.trees import MOST_BINS, Penalties
 from fusedml.models.trees import inputs, objectives, xgboost_json
 from fusedml.models.trees.binning import bin_features
 from fusedml.models.trees.grower import MOST_DEPTH, Grower
@@ -96,7 +96,8 @@ class TreeEstimator(BaseEstimator):
                 f"{path} holds a {'regressor' if model.classes is None else 'classifier'}, unlike {self!r}"
             )
         self._forget()
-        self.set_params(**{name: parameters[name] for name in parameters.keys() & self.get_params().keys()})
+        defaults = type(self)(device=self.device).get_params()
+        self.set_params(**{name: parameters.get(name, default) for name, default in defaults.items()})
         self.n_features_in_ = model.features
         if model.feature_names is not None:
             self.feature_names_in_ = np.array(model.feature_names, object)
@@ -128,14 +129,15 @@ class TreeEstimator(BaseEstimator):
             x, targets, weights = (each[weights > 0] for each in (x, targets, weights))
 
         counts = [None if each is None else len(each) for each in categories or [None] * x.shape[1]]
-        names = "reg_lambda", "reg_alpha", "gamma", "min_child_weight"
-        limits = penalties(**{name: getattr(self, name) for name in names})
-        grower = Grower(
-            bin_features(x, self.max_bin, counts), self.max_depth, limits, self.colsample_bytree, self.colsample_bynode
-        )
+        penalties = Penalties(self.reg_lambda, self.reg_alpha, self.gamma, self.min_child_weight)
+        binned, limits = bin_features(x, self.max_bin, counts, weights), penalties.for_splits(self._gain_scale(targets))
+        grower = Grower(binned, self.max_depth, limits, self.colsample_bytree, self.colsample_bynode)
         random = check_random_state(self.random_state)
         draws = torch.Generator(device).manual_seed(int(random.randint(2**31)))
         return Training(grower, objective, targets, weights, categories, random, draws)
+
+    def _gain_scale(self, targets: Tensor) -> float:
+        return 1.0
 
     def _targets_of(self, codes: Tensor) -> Tensor:
         indices = torch.arange(len(self.classes_), device=codes.device)
@@ -152,14 +154,14 @@ class TreeEstimator(BaseEstimator):
     def _shrunk(self, gradient: Tensor) -> Tensor:
         return F.softshrink(gradient, self.reg_alpha) if self.reg_alpha else gradient
 
-    def _rounds(self) -> Iterator[int]:
+    def _rounds(self, verbose: bool = True) -> Iterator[int]:
         """A bar appears on a terminal once the fit has taken a while."""
         start, rounds = time.monotonic(), iter(range(self.n_estimators))
         for index in rounds:
             yield index
             if time.monotonic() - start > _SECONDS_BEFORE_PROGRESS:
                 console, total = Console(stderr=True), self.n_estimators
-                quiet = not (console.is_terminal or console.is_jupyter)
+                quiet = not (verbose and (console.is_terminal or console.is_jupyter))
                 yield from track(
                     rounds, "Growing trees", total, completed=index + 1, console=console, transient=True, disable=quiet
                 )

@@ -132,7 +132,13 @@ class Grower:
             return result
 
         by_set = np.flatnonzero([] if self._categorical is None else self._categorical[feature])
-        codes = self.data.cuts - 1  # NaN past a feature's last category
+
+        def right_set(index: int) -> np.ndarray:
+            """XGBoost refuses an empty one, so where only missing values go right, so does the first unused code."""
+            categories = np.isfinite(self.data.cuts[feature[index]]).sum()
+            codes = np.flatnonzero(~goes_left[split[index], :categories])
+            return codes if len(codes) else np.array([categories])
+
         return Tree(
             left=at_splits(1 + 2 * np.arange(len(nodes)), -1, np.int32),
             right=at_splits(2 + 2 * np.arange(len(nodes)), -1, np.int32),
@@ -142,7 +148,5 @@ class Grower:
             gain=at_splits(gain[split].clip(max=np.finfo(np.float32).max), 0, np.float32),
             cover=covers[sums_at].clip(max=np.finfo(np.float32).max).astype(np.float32),
             weight=weights[sums_at],
-            right_sets={
-                int(nodes[i]): np.flatnonzero(~goes_left[split[i], :-1] & (codes[feature[i]] >= 0)) for i in by_set
-            },
+            right_sets={int(nodes[index]): right_set(index) for index in by_set.tolist()},
         )

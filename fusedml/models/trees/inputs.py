@@ -35,6 +35,8 @@ def categories_in(x: Any) -> Categories | None:
     for name, dtype in x.dtypes.items():
         if dtype.name == "str" or dtype.name.startswith("string"):
             raise ValueError(f"column {name!r} holds text; make it a category with astype('category')")
+        if dtype.kind in "Mm":
+            raise ValueError(f"column {name!r} holds times; make it numbers, as with astype('int64')")
         if dtype.name == "category" and len(dtype.categories) > MOST_CATEGORIES:
             raise ValueError(
                 f"column {name!r} has {len(dtype.categories):,} categories, and the most is {MOST_CATEGORIES}"
@@ -62,7 +64,11 @@ def features(estimator: Any, x: Any, categories: Categories | None, device: torc
             x = validate_data(estimator, x, reset=reset, dtype=np.float32, ensure_all_finite=False)
     if len(x) > MOST_ROWS:
         raise ValueError(f"X has {len(x):,} rows, and the most is {MOST_ROWS:,}")
-    return _on(device, x)
+    x = _on(device, x)
+    for index, known in enumerate(categories or ()):
+        if known is not None and ((x[:, index] < 0) | (x[:, index] >= len(known))).any():
+            raise ValueError(f"column {index} is a category: pass a frame, or its codes from 0 to {len(known) - 1}")
+    return x
 
 
 def _encoded(frame: Any, categories: Categories) -> Any:
@@ -73,6 +79,12 @@ def _encoded(frame: Any, categories: Categories) -> Any:
         if known is not None:
             column, code_of = column.astype("category").cat, {value: code for code, value in enumerate(known)}
             codes = np.array([*(code_of.get(as_plain(each), np.nan) for each in column.categories), np.nan], np.float32)
+            kinds = [{isinstance(as_plain(each), str) for each in values} for values in (column.categories, known)]
+            if all(kinds) and kinds[0].isdisjoint(kinds[1]):
+                raise ValueError(
+                    f"column {frame.columns[index]!r} has {as_plain(column.categories[0])!r}, "
+                    f"and in training had another type, as in {known[0]!r}"
+                )
             encoded.isetitem(index, codes[column.codes])
         elif column.dtype.name == "category":
             raise ValueError(f"column {frame.columns[index]!r} is a category, and was a number in training")
@@ -114,7 +126,10 @@ def classes_and_codes(y: Any, device: torch.device) -> tuple[np.ndarray, Tensor]
         found, codes = y.unique(return_inverse=True)
         classes = (found.float() if found.dtype == torch.bfloat16 else found).cpu().numpy()
     else:
-        classes = np.unique(y)
+        try:
+            classes = np.unique(y)
+        except TypeError as error:
+            raise ValueError(f"y has missing labels, or labels of several types: {error}") from error
         codes = torch.from_numpy(np.searchsorted(classes, y))
     check_classification_targets(np.resize(classes, min(len(y), 3 * len(classes))))
     return classes, codes.to(device)

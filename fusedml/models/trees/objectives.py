@@ -55,10 +55,10 @@ def custom_derivatives(objective: Callable[..., Any], margins: Tensor, y: Any) -
     return pairs
 
 
-def loss(objective: str, margins: Tensor, targets: Tensor, weights: Tensor | None) -> float:
+def loss(objective: str, margins: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
     margins, targets = margins.double(), targets.double()
     if objective == SQUARED_ERROR:
-        return weighted_mean((margins - targets).square(), weights).sqrt().item()
+        return weighted_mean((margins - targets).square(), weights).sqrt()
     if objective == LOGISTIC:
-        return weighted_mean(F.binary_cross_entropy_with_logits(margins, targets, reduction="none"), weights).item()
-    return weighted_mean(F.cross_entropy(margins, targets, reduction="none")[:, None], weights).item()
+        return weighted_mean(F.binary_cross_entropy_with_logits(margins, targets, reduction="none"), weights)
+    return weighted_mean(F.cross_entropy(margins, targets, reduction="none")[:, None], weights)

@@ -1,7 +1,7 @@
 """A fitted tree on the host, and many of them laid out for predicting."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,9 +29,9 @@ class Tree(NamedTuple):
             level, depth = np.concatenate([self.left[level], self.right[level]]), depth + 1
         return depth
 
-    def shifted(self, offset: float) -> "Tree":
-        value = np.where(self.left < 0, self.value + np.float32(offset), self.value)
-        return self._replace(value=value, weight=self.weight + np.float32(offset))
+    def shifted(self, offset: float, scale: float = 1.0) -> "Tree":
+        value, weight = (each * np.float32(scale) + np.float32(offset) for each in (self.value, self.weight))
+        return self._replace(value=np.where(self.left < 0, value, self.value), weight=weight)
 
 
 class Forest:
@@ -51,11 +51,18 @@ class Forest:
         ]
         values = np.concatenate([tree.value for tree in flat])
         self._arrays = [*by_output, links, values, None if sets is None else sets.view(np.int32)]
+        self._on_device: dict[torch.device, list[Tensor | None]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_device": {}}  # so that a copy opens where there is no GPU
 
     def sums(self, x: Tensor) -> Tensor:
         """[rows, outputs], for float32 features."""
-        tensors = [None if array is None else torch.tensor(array, device=x.device) for array in self._arrays]
-        return backend.choose("trees", x).forest_sums(x, *tensors)
+        if x.device not in self._on_device:
+            self._on_device[x.device] = [
+                None if each is None else torch.tensor(each, device=x.device) for each in self._arrays
+            ]
+        return backend.choose("trees", x).forest_sums(x, *self._on_device[x.device])
 
 
 def _links(tree: Tree, root: int) -> np.ndarray:
