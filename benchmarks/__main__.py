@@ -30,18 +30,20 @@ def main() -> int:
         command += ["--benchmark-columns=median,iqr,rounds", "--benchmark-time-unit=ms", "--benchmark-sort=mean"]
         command += [f"--provider={name}" for name in options.provider] + [f"--size={part}" for part in options.size]
         environment = os.environ | {"FUSEDML_BENCH_TOY": "1" if options.toy else ""}
-        failed = [
-            name
-            for name in options.cases or CASES
-            if subprocess.call([*command, f"--case={name}"], cwd=results.FOLDER.parents[1], env=environment)
-        ]
+        names = options.cases or list(CASES)
+        # Starting a process takes longer than a toy case, and only a GPU's crash would take the others with it.
+        groups = [names] if options.toy and hardware.DEVICE.type != "cuda" else [[name] for name in names]
+        root, failed = results.FOLDER.parents[1], []
+        for group in groups:
+            if subprocess.call([*command, *(f"--case={name}" for name in group)], cwd=root, env=environment):
+                failed += group
         if not any(folder.glob("*.json")):
             print("Nothing was measured: no provider and size matched.")
             return 1
     if not options.toy:
         print(f"Results are in {folder}. `python -m benchmarks.report` writes them up.")
     if failed:
-        print(f"Failed: {', '.join(failed)}")
+        print(f"Failures among: {', '.join(failed)}")
     return bool(failed)
 
 

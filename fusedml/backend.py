@@ -12,6 +12,7 @@ from typing import Literal, get_args
 import torch
 
 from fusedml import reference
+from fusedml.reference.tracing import is_traced
 
 Backend = Literal["triton", "reference"]
 
@@ -62,9 +63,7 @@ def prefers_torch(tensor: torch.Tensor) -> bool:
 
 def is_transformed() -> bool:
     """Under torch.func or forward-mode differentiation, for which the kernels have no rules."""
-    if torch.compiler.is_compiling():
-        return False
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return not torch.compiler.is_compiling() and is_traced()
 
 
 def choose(operation: str, tensor: torch.Tensor, obstacle: str | None = None) -> ModuleType:

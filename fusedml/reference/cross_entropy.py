@@ -1,5 +1,8 @@
 """Each row's cross-entropy: on given logits, or on hidden @ weight.T + bias a slice of the classes at a time."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,15 +13,45 @@ from fusedml.reference.tracing import is_traced
 
 # A slice this small stays in a CPU's cache, and its memory is reused instead of being mapped afresh.
 _SLICE_ELEMENTS = 2**21
+_CACHED_ELEMENTS = 2**18
 _NARROWEST_SLICE = 512
 
 
 def cross_entropy(logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float) -> Tensor:
     dtype = torch.promote_types(logits.dtype, torch.float32)
     weight = None if weight is None else weight.to(dtype)
-    return F.cross_entropy(
-        logits.to(dtype), target, weight, ignore_index=ignore_index, reduction="none", label_smoothing=smoothing
-    )
+
+    def losses(logits: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(logits.to(dtype), target, weight, None, ignore_index, None, "none", smoothing)
+
+    return _RowsAtATime.apply(logits, target, losses) if is_worth_slicing(logits) else losses(logits, target)
+
+
+def is_worth_slicing(logits: Tensor) -> bool:
+    return type(logits) is Tensor and logits.is_cpu and not is_traced() and logits.numel() > 4 * _SLICE_ELEMENTS
+
+
+class _RowsAtATime(torch.autograd.Function):
+    """torch's own would map three tensors the size of the logits, which takes longer than computing them twice."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, losses: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(logits, target)
+        ctx.losses, ctx.rows = losses, max(_CACHED_ELEMENTS // logits[0].numel(), torch.get_num_threads())
+        return torch.cat(list(map(losses, logits.split(ctx.rows), target.split(ctx.rows))))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (logits, target), differentiable = ctx.saved_tensors, torch.is_grad_enabled()
+        result = torch.empty_like(logits)
+        for first in range(0, len(logits), ctx.rows):
+            rows = slice(first, first + ctx.rows)
+            with torch.enable_grad():
+                part = logits[rows]
+                [result[rows]] = torch.autograd.grad(
+                    ctx.losses(part, target[rows]), part, grad[rows], create_graph=differentiable
+                )
+        return result, None, None
 
 
 def linear_cross_entropy(

@@ -63,6 +63,18 @@ def test_linear_cross_entropy(rows, reduction, smoothing):
     assert_same_with_gradients(ours, F.cross_entropy(F.linear(*inputs), target, **options), inputs)
 
 
+def test_cross_entropy_a_few_rows_at_a_time(monkeypatch):
+    module = importlib.import_module("fusedml.reference.cross_entropy")
+    monkeypatch.setattr(module, "_SLICE_ELEMENTS", 1)
+    monkeypatch.setattr(module, "_CACHED_ELEMENTS", 24)
+    [logits], target = doubles((19, 4, 3)), torch.randint(4, (19, 3))
+    options = {"weight": torch.rand(4).double(), "ignore_index": 1, "label_smoothing": 0.1, "reduction": "none"}
+    ours = functional.cross_entropy(logits, target, **options)
+    assert_same_with_gradients(ours, F.cross_entropy(logits, target, **options), [logits])
+    assert "RowsAtATime" in str(ours.grad_fn)
+    assert torch.autograd.gradgradcheck(lambda x: functional.cross_entropy(x, target[:5], **options), logits[:5])
+
+
 def test_a_whole_slice_of_classes_ruled_out():
     hidden, weight = doubles((5000, 3), (600, 3))
     bias = torch.zeros(600, dtype=torch.float64).index_fill_(0, torch.arange(550), -torch.inf)

@@ -147,7 +147,7 @@ LAYER_OPTIONS = [
     {},
     {"activation": "gelu", "norm_first": True, "batch_first": True},
     {"activation": nn.GELU("tanh"), "bias": False, "batch_first": True},
-    {"activation": F.silu, "norm_first": True},
+    {"activation": F.mish, "norm_first": True},
 ]
 
 
@@ -156,7 +156,7 @@ def test_encoder_layer(options, launches):
     pair, x = twins("TransformerEncoderLayer", 8, 2, 12, 0.0, **options), randn(3, 3, 8)
     assert_twins(*pair, lambda layer: layer(x, causal(3), is_causal=True))
     assert launches.count("layer_norm_forward") == 2
-    assert ("bias_activation_backward" in launches) == (options.get("activation") is not F.silu)
+    assert ("bias_activation_backward" in launches) == (options.get("activation") is not F.mish)
     assert_twins(*pair, lambda layer: layer(x, causal(3), padding(3, 1, 2, width=3), is_causal=True))
     assert_twins(*pair, lambda layer: layer(x[0]))
 
