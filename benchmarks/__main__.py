@@ -33,7 +33,8 @@ def main() -> int:
         names = options.cases or list(CASES)
         # Starting a process takes longer than a toy case, and only a GPU's crash would take the others with it.
         groups = [names] if options.toy and hardware.DEVICE.type != "cuda" else [[name] for name in names]
-        root, failed = results.FOLDER.parents[1], []
+        root = results.FOLDER.parents[1]
+        failed: list[str] = []
         for group in groups:
             if subprocess.call([*command, *(f"--case={name}" for name in group)], cwd=root, env=environment):
                 failed += group

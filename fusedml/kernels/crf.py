@@ -112,7 +112,9 @@ def _crf_backward_kernel(grad_ptr, transitions_ptr, end_ptr, tags_ptr, mask_ptr,
             given = tl.load(tags_ptr + position).to(tl.int32)
             if later_time >= 0:
                 earlier = _load_scores(paths_ptr + later_time * TAGS, tag, TAGS)
-                pairs = _softmax(earlier[:, None] + transitions) * marginals[None, :]
+                # The largest matrix does not fit in registers beside its gradient, and so is read at each step.
+                links = transitions if BLOCK_TAGS < 128 else _load_transitions(transitions_ptr, tag, TAGS)
+                pairs = _softmax(earlier[:, None] + links) * marginals[None, :]
                 grad_transitions += tl.where((tag == given)[:, None] & (tag == later_tag)[None, :], 1.0, 0.0) - pairs
                 marginals = tl.sum(pairs, axis=1)
             surplus = tl.where(tag == given, 1.0, 0.0) - marginals

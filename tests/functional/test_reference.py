@@ -71,7 +71,7 @@ def test_cross_entropy_a_few_rows_at_a_time(monkeypatch):
     options = {"weight": torch.rand(4).double(), "ignore_index": 1, "label_smoothing": 0.1, "reduction": "none"}
     ours = functional.cross_entropy(logits, target, **options)
     assert_same_with_gradients(ours, F.cross_entropy(logits, target, **options), [logits])
-    assert "RowsAtATime" in str(ours.grad_fn)
+    assert "RowsAtATime" in str(ours.grad_fn.next_functions)
     assert torch.autograd.gradgradcheck(lambda x: functional.cross_entropy(x, target[:5], **options), logits[:5])
 
 
