@@ -28,17 +28,25 @@ def _shapes(problem: Problem) -> list[torch.Size]:
         ]
 
 
+def _torch_fuses(name: str, device: torch.device) -> bool:
+    """It has no fused RMSprop, and some versions fuse Adagrad only on a CPU."""
+    param = torch.zeros(1, device=device, requires_grad=True)
+    param.grad = torch.zeros_like(param)
+    try:
+        getattr(torch.optim, name)([param], 1e-3, fused=True).step()
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 def _trial(package: Any, problem: Problem, **form: bool) -> Trial:
     name, generator = problem["optimizer"], torch.Generator(problem.device).manual_seed(0)
-    if form.get("fused") and name == "RMSprop":
+    if form.get("fused") and not _torch_fuses(name, problem.device):
         raise UnsupportedError
     params = [torch.zeros(shape, device=problem.device, requires_grad=True) for shape in _shapes(problem)]
     for param in params:
         param.grad = torch.randn(param.shape, generator=generator, device=problem.device)
-    try:
-        optimizer = getattr(package, name)(params, 1e-3, **_OPTIMIZERS[name][0], **form)
-    except RuntimeError as error:  # some versions fuse Adagrad only on a CPU
-        raise UnsupportedError from error
+    optimizer = getattr(package, name)(params, 1e-3, **_OPTIMIZERS[name][0], **form)
 
     def state() -> list[Tensor]:
         return [*params, *(tensor for each in optimizer.state.values() for tensor in each.values())]

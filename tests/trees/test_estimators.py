@@ -209,6 +209,15 @@ def test_one_row_in_a_million_gets_its_own_bin():
     assert model.predict([[0], [1]]) == pytest.approx([0, 1], abs=1e-5)
 
 
+def test_a_nan_of_either_sign_is_missing():
+    x = np.where(np.arange(600) % 3, np.arange(600.0), np.nan)[:, None]
+    plain, negative = (
+        GradientBoostingRegressor(n_estimators=2).fit(each, np.arange(600), np.ones(600))
+        for each in (x, np.where(np.isnan(x), np.copysign(x, -1), x))
+    )
+    assert all_trees(plain) == all_trees(negative)
+
+
 def test_cuts_follow_the_weights():
     x = np.random.default_rng(0).random((5000, 1))
     y, weights = np.sin(2000 * x[:, 0].clip(max=0.01)), np.where(x[:, 0] < 0.01, 100, 1)

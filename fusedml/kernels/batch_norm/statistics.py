@@ -21,7 +21,7 @@ _MERGED_CHANNELS, _MERGED_SPLITS = 8, 256
 def _fold(count, mean, squares, more_count, more_mean, more_squares):
     """Chan's merge of two sets' sizes, means and sums of squared deviations."""
     total, gap = count + more_count, more_mean - mean
-    share = more_count / tl.maximum(total, 1.0)
+    share = tl.div_rn(more_count, tl.maximum(total, 1.0))
     return total, mean + gap * share, squares + more_squares + gap * gap * count * share
 
 

@@ -49,7 +49,7 @@ def _quantiles(column: Tensor, masses: Tensor | None, count: int) -> tuple[np.nd
     if masses is None and column.is_cpu:  # numpy's sort is vectorised, and many times faster than torch's
         values = torch.from_numpy(np.sort(column.numpy()))
     else:
-        values, order = column.sort()
+        values, order = column.where(column == column, torch.nan).sort()  # CUDA puts a negative NaN first
     values, sizes = values[: int((values == values).sum())].unique_consecutive(return_counts=True)  # NaN sorts last
     if len(values) > count:
         if masses is not None:
