@@ -12,7 +12,7 @@ from fusedml.models.config import PRESETS
 from fusedml.training.options import RunOptions, flag
 from fusedml.training.ranks import Ranks
 
-_LEARNING_RATES = {"tiny": 3e-3, "mini": 1.5e-3, "small": 1e-3, "medium": 6e-4, "base": 4e-4}
+_LEARNING_RATES = {"tiny": 3e-3, "mini": 1.5e-3, "small": 1e-3, "medium": 6e-4, "base": 1e-4}
 
 _ON_CPU = {"preset": "tiny", "steps": 1500, "seq_len": 64, "batch_tokens": 4096, "vocab_size": 8192}
 _ON_GPU = {"preset": "mini", "steps": 10_000, "seq_len": 128, "batch_tokens": 32_768, "vocab_size": 30_522}

@@ -16,11 +16,12 @@ from fusedml.models.bert.masked_lm import BertForMaskedLM, BertForPreTraining
 _OFFSETS = (-1, 1, -2, 2)
 _PAIRS = 16
 _DIMS = 2 * _PAIRS
-_AMPLITUDE = 0.05
 _GAIN = 2.2
-# These were chosen at width 128. The last two are scaled so that their effect is the same at any width.
 _WORD_SCALE = 0.12
 _VALUE_GAIN = 0.57
+# Of the positions, at width 128 and at most. A wider model's early updates wash out a faint signal before its heads
+# have sharpened, and it then stays on the plateau.
+_AMPLITUDE, _MAX_AMPLITUDE = 0.05, 0.15
 _TUNED_WIDTH = 128
 
 
@@ -39,8 +40,9 @@ def start_on_neighbours(
     # Radians for each position. Evenly spaced, they would all come round together every 65 positions.
     rates = 0.1 + 2.9 * torch.linspace(0, 1, _PAIRS) ** 1.4
     angles = torch.arange(config.max_position_embeddings)[:, None] * rates
+    amplitude = min(_AMPLITUDE * max(config.hidden_size / _TUNED_WIDTH, 1), _MAX_AMPLITUDE)
     # The first dimensions carry the position alone, and the rest the word alone.
-    embeddings.position_embeddings.weight.zero_()[:, :_DIMS] = _AMPLITUDE * torch.cat([angles.cos(), angles.sin()], 1)
+    embeddings.position_embeddings.weight.zero_()[:, :_DIMS] = amplitude * torch.cat([angles.cos(), angles.sin()], 1)
     embeddings.word_embeddings.weight[:, :_DIMS] = 0
     # Added to the random values, which keep apart two words that have only ever had the same neighbours.
     if words := config.hidden_size - _DIMS:
