@@ -149,15 +149,7 @@ def activated(x: Tensor, linear: Any, activation: Any, dropout: Any = None) -> T
 def activation_kind(activation: Any) -> str | None:
     """The kernels' name for it, or None if there is no kernel to stand in for it."""
     if not isinstance(activation, nn.Module):
-        return (
-            "relu"
-            if activation is F.relu
-            else "gelu"
-            if activation is F.gelu
-            else "silu"
-            if activation is F.silu
-            else None
-        )
+        return next((name for name in ("relu", "gelu", "silu") if activation is getattr(F, name)), None)
     kind = type(activation)
     if is_observed(activation):
         return None
