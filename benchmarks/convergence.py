@@ -103,14 +103,14 @@ def record(name: str, points: list[Point], curves_path: Path, plot_path: Path) -
         with replacing(curves_path) as partial:
             partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
-        figure = Figure(figsize=(7.5, 4.5), layout="constrained")
+        figure = Figure(figsize=(7.5, 5.5), layout="constrained")
         axes = figure.subplots()
         for label, curve in sorted(curves.items()):
             style = "--" if "standard" in label else "-"
             axes.plot(*zip(*curve, strict=True), style, marker="o", markevery=[-1], label=label)
         axes.set(xscale="log", xlabel="tokens", ylabel="held-out loss at [MASK] (nats)")
         axes.grid(alpha=0.3, which="both")
-        axes.legend(fontsize=8)
+        figure.legend(fontsize=8, loc="outside lower center")
         figure.savefig(plot_path, dpi=130)
 
 

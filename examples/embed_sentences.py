@@ -1,6 +1,6 @@
 """Embeds sentences without spending work on their padding.
 
-Usage: python examples/embed_sentences.py [MODEL]
+Usage: python -m examples.embed_sentences [MODEL]
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Patches a text classifier, and shows that its answers stay the same.
 
-Usage: python examples/patch_classifier.py [MODEL]
+Usage: python -m examples.patch_classifier [MODEL]
 """
 
 import sys

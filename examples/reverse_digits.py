@@ -1,6 +1,6 @@
 """Builds a model from the drop-in modules and the fused optimizer, and teaches it to reverse eight digits.
 
-Usage: python examples/reverse_digits.py
+Usage: python -m examples.reverse_digits
 """
 
 import torch
