@@ -6,7 +6,7 @@ of elements, and each further row the address of one operand (parameter, gradien
 
 import functools
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ class AddressTable(NamedTuple):
 def address_table(operands: Sequence[Sequence[Tensor]], block: int) -> AddressTable:
     """operands[i][j] is operand i of tensor j. Each is dense, and laid out as operands[0][j] is."""
     device = operands[0][0].device
-    sizes = tuple(tensor.numel() for tensor in operands[0])
+    sizes = tuple(map(Tensor.numel, operands[0]))
     addresses = _addresses_of(operands)
     # A graph must own its table: a cached one could be evicted, and one made now is filled only on replay.
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
@@ -38,7 +38,7 @@ def address_table(operands: Sequence[Sequence[Tensor]], block: int) -> AddressTa
 
 
 def _addresses_of(operands: Sequence[Sequence[Tensor]]) -> tuple[int, ...]:
-    return tuple(tensor.data_ptr() for operand in operands for tensor in operand)
+    return tuple(map(Tensor.data_ptr, chain.from_iterable(operands)))
 
 
 def _upload(

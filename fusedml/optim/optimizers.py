@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from fusedml.optim.fused_step import FusedStep, Rule
+from fusedml.optim.fused_step import FusedStep
+from fusedml.optim.state import Rule
 
 
 def _adam(group: dict[str, Any]) -> Rule:

@@ -1,5 +1,6 @@
 """torch's own fused or foreach optimizers, run on float32 master weights where the parameters are in half precision."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -85,12 +86,15 @@ def _sgd(
     **options: Any,
 ) -> None:
     momentum, dampening = hyperparameters
-    # A velocity starts as the whole first gradient, which from zero is an undamped step.
-    dampenings = [dampening if dampening and step.item() else 0.0 for step in steps]
-    for each in set(dampenings):
-        own: Any = [
-            [x for x, its in zip(column, dampenings, strict=True) if its == each]
-            for column in (params, grads, *moments)
+    batches = [(dampening, [params, grads, *moments])]
+    if dampening and not (begun := torch.stack(steps) > 0).all():
+        # A velocity starts as the whole first gradient, which from zero is an undamped step.
+        batches = [
+            (rate, [list(compress(column, chosen.tolist())) for column in (params, grads, *moments)])
+            for rate, chosen in ((dampening, begun), (0.0, ~begun))
+            if chosen.any()
         ]
-        sgd(own[0], own[1], own[2] if moments else [], fused=True, momentum=momentum, dampening=each, **options)
-    torch._foreach_add_(steps, 1)
+    for rate, (own_params, own_grads, *velocities) in batches:
+        buffers: Any = velocities[0] if velocities else []
+        sgd(own_params, own_grads, buffers, fused=True, momentum=momentum, dampening=rate, **options)
+    torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1)  # a plain 1 would be made into a tensor for each

@@ -78,3 +78,16 @@ def test_the_inverse_square_root_schedule():
         step_together([optimizer], 1)
         schedule.step()
     assert [rates[index] for index in (0, 1, 3, 15)] == pytest.approx([0.25, 0.5, 1, 0.5])
+
+
+@pytest.mark.parametrize("rule", ["SGD", "AdamW"])
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_the_state_follows_parameters_that_are_cast_or_laid_out_anew(rule, dtypes):
+    own, other = twin_params(dtypes[0])
+    ours, theirs = make(optim, rule, own), make(torch.optim, rule, other)
+    step_together([ours, theirs], 1)
+    for param, twin in zip(own, other, strict=True):
+        param.data = param.data.to(dtypes[1]).contiguous()
+        twin.data.copy_(param)
+    step_together([ours, theirs], 2)
+    torch.testing.assert_close(list(map(ours.master_weight, own)), other, rtol=1e-4, atol=1e-4)
