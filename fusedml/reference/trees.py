@@ -1,5 +1,7 @@
 """Growing and applying decision trees. `fusedml.kernels.trees` gives the layouts and the rules."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -17,9 +19,9 @@ def bin_values(x: Tensor, cuts: Tensor, missing_bin: int) -> Tensor:
     return bins
 
 
-def _rows_and_nodes(order: Tensor, spans: Tensor, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def _rows_and_nodes(order: Tensor, spans: Tensor) -> tuple[Tensor, Tensor]:
     starts, ends = spans.long().unbind(1)
-    sizes = ends - starts if wanted is None else (ends - starts) * wanted
+    sizes = ends - starts
     node = torch.repeat_interleave(sizes)
     places = torch.arange(len(node), device=order.device) + (starts - sizes.cumsum(0) + sizes).index_select(0, node)
     return order.index_select(0, places), node
@@ -35,22 +37,31 @@ def histograms(
     parents: Tensor | None,
     built: Tensor | None,
 ) -> Tensor:
-    rows, node = _rows_and_nodes(order, spans, None if parent_histograms is None else built)
+    if parent_histograms is None or parents is None or built is None:
+        return _summed(bins, spans, bin_count, pairs, order)
+    own, derived = built.nonzero()[:, 0], (~built).nonzero()[:, 0]
+    result = parent_histograms.new_empty(len(spans), *parent_histograms.shape[1:])
+    result.index_copy_(0, own, _summed(bins, spans[own], bin_count, pairs, order))
+    rest = parent_histograms.index_select(0, parents[derived]).sub_(result.index_select(0, derived ^ 1))
+    return result.index_copy_(0, derived, rest)
+
+
+def _summed(bins: Tensor, spans: Tensor, bin_count: int, pairs: Tensor, order: Tensor) -> Tensor:
     features, step = bins.shape[1], max(_AT_ONCE // bins.shape[1], 1024)
-    result = bins.new_zeros((features, len(spans) * bin_count, 2), dtype=torch.int64)
-    # A pair as one complex number takes one scatter. Sums of up to 2**23 such integers are exact in float64.
-    for many_rows, many_nodes in zip(rows.split(2**23), node.split(2**23), strict=True):
-        sums = result.new_zeros(result.shape[:2], dtype=torch.complex128)
-        for some_rows, some_nodes in zip(many_rows.split(step), many_nodes.split(step), strict=True):
+
+    def exact_sums(rows: Tensor, nodes: Tensor) -> Tensor:
+        # A pair as one complex number takes one scatter.
+        sums = bins.new_zeros((features, len(spans) * bin_count), dtype=torch.complex128)
+        for some_rows, some_nodes in zip(rows.split(step), nodes.split(step), strict=True):
             places = bins.index_select(0, some_rows).T.contiguous() + some_nodes * bin_count
             values = torch.view_as_complex(pairs.index_select(0, some_rows).double())
             sums.scatter_add_(1, places, values.expand(features, -1))
-        result += torch.view_as_real(sums).long()
-    result = result.unflatten(1, (len(spans), bin_count)).transpose(0, 1).contiguous()
-    if parent_histograms is not None and parents is not None and built is not None:
-        derived = (~built).nonzero()[:, 0]
-        result[derived] = parent_histograms[parents[derived]] - result[derived ^ 1]
-    return result
+        by_node = torch.view_as_real(sums).unflatten(1, (len(spans), bin_count)).transpose(0, 1)
+        return by_node.to(torch.int64, memory_format=torch.contiguous_format)
+
+    # Sums of up to 2**23 such integers are exact in float64.
+    parts = (each.split(2**23) for each in _rows_and_nodes(order, spans))
+    return functools.reduce(Tensor.add_, map(exact_sums, *parts))
 
 
 def best_splits(
