@@ -1,5 +1,6 @@
 """Each row's cross-entropy: on given logits, or on hidden @ weight.T + bias a slice of the classes at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -67,18 +68,11 @@ def linear_cross_entropy(
     weights = weight.split(width)
     # A finite floor, because a slice whose classes are all ruled out with -inf would have NaN gradients.
     biases = [None] * len(weights) if bias is None else bias.clamp(min=torch.finfo(bias.dtype).min).split(width)
+    # Logits that take less room than the weight's gradient are kept for backward, and others are computed again.
+    recomputed = functools.partial(checkpoint, _slice_terms, use_reentrant=False, preserve_rng_state=False)
+    terms_of: Any = _slice_terms if len(hidden) <= hidden.shape[1] else recomputed
     terms = [
-        checkpoint(
-            _slice_terms,
-            hidden,
-            weights[index],
-            biases[index],
-            target - index * width,
-            smoothing / classes,
-            1 - smoothing,
-            use_reentrant=False,
-            preserve_rng_state=False,
-        )
+        terms_of(hidden, weights[index], biases[index], target - index * width, smoothing / classes, 1 - smoothing)
         for index in range(len(weights))
     ]
     log_sums, wanted = (torch.stack(term) for term in zip(*terms, strict=True))
