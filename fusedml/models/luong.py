@@ -49,17 +49,22 @@ class LSTMSeq2Seq(Translator):
         values = pad_packed_sequence(packed, batch_first=True, total_length=source.shape[1])[0]
         return self.keys(values), values, real, tuple(torch.cat([each[0::2], each[1::2]], dim=2) for each in lasts)
 
-    def decode(self, target: Tensor, encoded: Any, state: Any = None) -> tuple[Tensor, Any]:
-        keys, values, real, first_states = encoded
-        hidden, state = self._run_decoder(target if state is None else target[:, -1:], state or first_states)
-        context = _attend(hidden, keys, values, real)
-        return self.dropout(self.combine(torch.cat([context, hidden], dim=2)).tanh()), state
+    def decode(self, target: Tensor, encoded: Any) -> Tensor:
+        return self._with_context(self._run_decoder(target, encoded[-1])[0], encoded)
+
+    def decode_last(self, target: Tensor, encoded: Any, state: Any) -> tuple[Tensor, Any]:
+        hidden, state = self._run_decoder(target[:, -1:], state or encoded[-1])
+        return self._with_context(hidden, encoded)[:, 0], state
 
     def attention_map(self, source: Tensor, target: Tensor) -> Tensor:
         """[batch, target length, source length]. The kernel never holds the weights, so it averages one-hot values."""
         keys, _, real, first_states = self.encode(source)
         one_hot = torch.eye(source.shape[1], dtype=keys.dtype, device=keys.device).expand(len(source), -1, -1)
         return _attend(self._run_decoder(target, first_states)[0], keys, one_hot, real)
+
+    def _with_context(self, hidden: Tensor, encoded: Any) -> Tensor:
+        context = _attend(hidden, *encoded[:3])
+        return self.dropout(self.combine(torch.cat([context, hidden], dim=2)).tanh())
 
     def _run_decoder(self, tokens: Tensor, states: tuple[Tensor, ...]) -> tuple[Tensor, Any]:
         return self.decoder(self.dropout(self.target_embedding(tokens)), states)

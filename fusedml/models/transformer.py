@@ -6,13 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedml import modules
+from fusedml import functional, modules
+from fusedml.models.cache import Cache
 from fusedml.models.translator import Translator
+from fusedml.modules import attending, blocks
+from fusedml.modules.hooks import is_plain
+from fusedml.modules.transformer import decoder_sublayers, keeps_blocks
 
 
-def sinusoids(length: int, width: int, device: torch.device) -> Tensor:
-    rates = 10000 ** (-torch.arange(0, width, 2, device=device) / width)
-    angles = torch.arange(length, device=device)[:, None] * rates
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    rates = 10000 ** (-torch.arange(0, width, 2, device=positions.device) / width)
+    angles = positions[:, None] * rates
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :width]
 
 
@@ -49,14 +53,59 @@ class Seq2SeqTransformer(Translator):
         padding = source == self.pad_id
         return self.transformer.encoder(self._embed(self.source_embedding, source), None, padding), padding
 
-    def decode(self, target: Tensor, encoded: Any, state: Any = None) -> tuple[Tensor, None]:
+    def decode(self, target: Tensor, encoded: Any) -> Tensor:
         (memory, padding), length = encoded, target.shape[1]
         future = target.new_ones((length, length), dtype=torch.bool).triu(1)
         x = self._embed(self.target_embedding, target)
-        return self.transformer.decoder(x, memory, future, memory_key_padding_mask=padding, tgt_is_causal=True), None
+        return self.transformer.decoder(x, memory, future, memory_key_padding_mask=padding, tgt_is_causal=True)
 
-    def _embed(self, embedding: nn.Embedding, ids: Tensor) -> Tensor:
+    def decode_last(self, target: Tensor, encoded: Any, state: Any) -> tuple[Tensor, Any]:
+        decoder: Any = self.transformer.decoder
+        if state is None and _can_be_bypassed(decoder):
+            cache = Cache()
+            state = cache, [_sublayers_for_one_token(layer, cache, *encoded) for layer in decoder.layers]
+        if state is None:
+            return self.decode(target, encoded)[:, -1], None
+        cache, layers = state
+        x = self._embed(self.target_embedding, target[:, -1:], cache.length)
+        for layer, sublayers in zip(decoder.layers, layers, strict=True):
+            x = blocks.run_sublayers(x, sublayers, layer.norm_first)
+        cache.length += 1
+        return decoder.norm(x)[:, 0], state
+
+    def _embed(self, embedding: nn.Embedding, ids: Tensor, first_position: int = 0) -> Tensor:
         words, width = embedding(ids), embedding.embedding_dim
-        return self.dropout(
-            sinusoids(ids.shape[1], width, ids.device).to(words.dtype).add(words, alpha=math.sqrt(width))
+        positions = torch.arange(first_position, first_position + ids.shape[1], device=ids.device)
+        return self.dropout(sinusoids(positions, width).to(words.dtype).add(words, alpha=math.sqrt(width)))
+
+
+def _can_be_bypassed(decoder: Any) -> bool:
+    return is_plain(decoder, nn.TransformerDecoder) and all(
+        is_plain(layer, modules.TransformerDecoderLayer)
+        and keeps_blocks(layer, nn.TransformerDecoderLayer)
+        and all(is_plain(each, modules.MultiheadAttention) for each in (layer.self_attn, layer.multihead_attn))
+        for layer in decoder.layers
+    )
+
+
+def _sublayers_for_one_token(layer: Any, cache: Cache, memory: Tensor, padding: Tensor) -> list[blocks.Sublayer]:
+    """A decoder layer that projects the source once, and each token of the target once."""
+    own, cross = layer.self_attn, layer.multihead_attn
+    for_queries, *for_source = zip(cross.in_proj_weight.chunk(3), cross.in_proj_bias.chunk(3), strict=True)
+    (keys, values), real = (functional.linear(memory, *each) for each in for_source), ~padding[:, None, None]
+
+    def to_target(x: Tensor) -> blocks.Branch:
+        qkv = functional.linear(x, own.in_proj_weight, own.in_proj_bias)
+        return _output_of(own, cache.attend(own, qkv, own.head_dim, None, own.dropout * own.training))
+
+    def to_source(x: Tensor) -> blocks.Branch:
+        q = functional.linear(x, *for_queries)
+        return _output_of(
+            cross, attending.attend(q, keys, values, cross.head_dim, real, cross.dropout * cross.training, False)
         )
+
+    return decoder_sublayers(layer, to_target, to_source)
+
+
+def _output_of(attention: Any, heads: Tensor) -> blocks.Branch:
+    return blocks.project_with(attention.out_proj.weight, attention.out_proj.bias, heads, None)

@@ -21,17 +21,21 @@ class Translator(nn.Module):
     def encode(self, source: Tensor) -> Any:
         raise NotImplementedError
 
-    def decode(self, target: Tensor, encoded: Any, state: Any = None) -> tuple[Tensor, Any]:
-        """Hidden states for the target's tokens. Given its last state, it need give only the last token's."""
+    def decode(self, target: Tensor, encoded: Any) -> Tensor:
+        """Hidden states for the target's tokens."""
+        raise NotImplementedError
+
+    def decode_last(self, target: Tensor, encoded: Any, state: Any) -> tuple[Tensor, Any]:
+        """The last token's hidden state alone, and the `state` for the next call. The first token's is None."""
         raise NotImplementedError
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
         """The logits of the token after each of the target's."""
-        return self.output(self.decode(target, self.encode(source))[0])
+        return self.output(self.decode(target, self.encode(source)))
 
     def loss(self, source: Tensor, target: Tensor) -> Tensor:
         """The mean over every token but the first and the padding."""
-        hidden, weights = self.decode(target[:, :-1], self.encode(source))[0], (self.output.weight, self.output.bias)
+        hidden, weights = self.decode(target[:, :-1], self.encode(source)), (self.output.weight, self.output.bias)
         return functional.linear_cross_entropy(
             hidden, *weights, target[:, 1:], self.pad_id, "mean", self.label_smoothing
         )
@@ -42,8 +46,8 @@ class Translator(nn.Module):
         encoded = self.encode(source)
 
         def step(tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
-            hidden, state = self.decode(tokens, encoded, state)
-            return self.output(hidden[:, -1]), state
+            hidden, state = self.decode_last(tokens, encoded, state)
+            return self.output(hidden), state
 
         return decode(
             step, source.new_full((len(source), 1), start_id), max_new_tokens, end_id, self.pad_id, **sampling

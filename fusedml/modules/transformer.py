@@ -82,12 +82,18 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
                 tgt_is_causal,
                 memory_is_causal,
             )
-        sublayers = (
-            Sublayer(lambda x: own.attend(x, x, *own_masks), self.dropout1, self.norm1),
-            Sublayer(lambda x: cross.attend(x, memory, *cross_masks), self.dropout2, self.norm2),
-            _feed_forward(self, self.dropout3, self.norm3),
+        sublayers = decoder_sublayers(
+            self, lambda x: own.attend(x, x, *own_masks), lambda x: cross.attend(x, memory, *cross_masks)
         )
         return blocks.run_sublayers(tgt, sublayers, self.norm_first)
+
+
+def decoder_sublayers(layer: Any, to_target: Any, to_source: Any) -> list[Sublayer]:
+    return [
+        Sublayer(to_target, layer.dropout1, layer.norm1),
+        Sublayer(to_source, layer.dropout2, layer.norm2),
+        _feed_forward(layer, layer.dropout3, layer.norm3),
+    ]
 
 
 def _adopt_children(layer: nn.Module) -> None:

@@ -52,6 +52,25 @@ def test_generating_picks_what_the_logits_favour(name):
 
 
 @pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("name", ["transformer", "lstm"])
+def test_a_token_at_a_time_gives_the_whole_pass(name):
+    model, state = pair(name)[0].eval(), None
+    encoded = model.encode(SOURCE)
+    for length, whole in enumerate(model.decode(TARGET, encoded).unbind(1), 1):
+        hidden, state = model.decode_last(TARGET[:, :length], encoded, state)
+        assert state is not None
+        torch.testing.assert_close(hidden, whole, **CLOSE)
+
+
+def test_generating_calls_a_hooked_layer():
+    model, calls = pair("transformer")[0].eval(), []
+    written = model.generate(SOURCE, 1, 99, 4)
+    model.transformer.decoder.layers[1].multihead_attn.register_forward_hook(lambda *_: calls.append(1))
+    assert torch.equal(model.generate(SOURCE, 1, 99, 4), written)
+    assert len(calls) == 4
+
+
+@pytest.mark.usefixtures("either_backend")
 def test_the_attention_map_and_the_contextual_embeddings():
     ours, theirs = pair("lstm")
     torch.testing.assert_close(ours.attention_map(SOURCE, TARGET), theirs.attend(SOURCE, TARGET)[0], **CLOSE)

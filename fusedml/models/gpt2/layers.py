@@ -3,31 +3,13 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from fusedml.models.cache import Cache
 from fusedml.models.gpt2.config import GPT2Config
 from fusedml.modules import LayerNorm, attending, blocks
 from fusedml.modules.blocks import Sublayer
 from fusedml.modules.packing import Sequences
-
-
-class Cache:
-    """Each layer's keys and values so far. Its room doubles when it runs out, so a step copies only its own."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self._layers: dict[nn.Module, Tensor] = {}
-
-    def extended(self, layer: nn.Module, new: Tensor) -> Tensor:
-        """Everything up to and including `new`, which is [batch, tokens, width]."""
-        held, end = self._layers.get(layer, new[:, :0]), self.length + new.shape[1]
-        if end > held.shape[1] or new.requires_grad:  # autograd may have saved what is there
-            spare = new.new_empty(len(new), 0 if new.requires_grad else end, new.shape[2])
-            held = self._layers[layer] = torch.cat([held[:, : self.length], new, spare], dim=1)
-        else:
-            held[:, self.length : end] = new
-        return held[:, :end]
 
 
 class Attention(nn.Module):
@@ -42,11 +24,7 @@ class Attention(nn.Module):
         qkv, dropout_p = self.c_attn(x), blocks.rate_of(self.attn_dropout)
         if cache is None or isinstance(where, Sequences):
             return blocks.project(self.c_proj, attending.attend_to_itself(qkv, self.head_size, where, dropout_p, True))
-        q, new = qkv.split([x.shape[-1], 2 * x.shape[-1]], dim=-1)
-        k, v = cache.extended(self, new).chunk(2, dim=-1)
-        return blocks.project(
-            self.c_proj, attending.attend(q, k, v, self.head_size, where, dropout_p, not cache.length)
-        )
+        return blocks.project(self.c_proj, cache.attend(self, qkv, self.head_size, where, dropout_p))
 
 
 class MLP(nn.Module):

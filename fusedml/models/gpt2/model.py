@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedml.models.bert.model import PackedBatch
+from fusedml.models.cache import Cache
 from fusedml.models.decoding import decode
 from fusedml.models.gpt2.config import GPT2Config
-from fusedml.models.gpt2.layers import Cache, Stack
+from fusedml.models.gpt2.layers import Stack
 from fusedml.models.outputs import CausalOutput
 from fusedml.models.pretrained import Pretrained
 from fusedml.modules import blocks
