@@ -173,7 +173,9 @@ def partition(
     ]
 
 
-def forest_sums(x: Tensor, roots: Tensor, depths: Tensor, links: Tensor, values: Tensor, sets: Tensor | None) -> Tensor:
+def forest_sums(
+    x: Tensor, roots: Tensor, depths: Tensor, links: Tensor, values: Tensor, sets: Tensor | None, base: float
+) -> Tensor:
     tests, children, depth = links[:, 0], links[:, 1:].flatten(), int(depths.max())
     features, missing_right, sums = (tests >> 2).long(), tests & 1 == 0, []
     for some in x.split(max(_AT_ONCE // 2 // roots.numel(), 1)):
@@ -189,5 +191,12 @@ def forest_sums(x: Tensor, roots: Tensor, depths: Tensor, links: Tensor, values:
             if has_missing:
                 right = torch.where(value.isnan(), missing_right.index_select(0, node), right)
             node = children.index_select(0, 2 * node + right)
-        sums.append(values.index_select(0, node).view(len(some), *roots.shape).sum(2))
+        sums.append(_added_in_order(base, values.index_select(0, node).view(len(some), *roots.shape)))
     return torch.cat(sums)
+
+
+def _added_in_order(base: float, leaves: Tensor) -> Tensor:
+    total = leaves.new_full((*leaves.shape[:2], 1), base)
+    if leaves.is_cpu:  # where a scatter goes in order
+        return total.scatter_add_(2, leaves.new_zeros((), dtype=torch.int64).expand_as(leaves), leaves)[..., 0]
+    return functools.reduce(Tensor.add_, leaves.unbind(2), total[..., 0])

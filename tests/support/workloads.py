@@ -215,7 +215,7 @@ def trees(dtype, features=28, bin_count=256, sets=False, tokens=2**20):
         next_order, children, *rest = ours.partition(order, 2, bins, spans, choice, goes_left, leaves, 0)
         return [
             ours.histograms(bins, children, bin_count, pairs, next_order, root, *rest),
-            ours.forest_sums(x, *forest),
+            ours.forest_sums(x, *forest, 0.5),
         ]
 
     return run

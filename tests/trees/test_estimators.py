@@ -235,3 +235,8 @@ def test_mistakes_name_their_cause():
         model.fit(x.assign(day=pd.Timestamp(0)), [0, 1, 0])
     with pytest.raises(ValueError, match="y has missing labels"):
         model.fit(x, ["a", None, "b"])
+
+
+def test_weights_too_small_to_split_get_a_warning():
+    with pytest.warns(UserWarning, match="no node can split"):
+        trees.RandomForestRegressor(n_estimators=1).fit(*table(50), np.full(50, 1 / 50))

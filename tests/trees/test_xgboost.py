@@ -89,6 +89,54 @@ def test_a_split_of_a_category_s_missing_values_from_the_rest(tmp_path):
     np.testing.assert_allclose(theirs.predict(x), ours.predict(x), atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["São Paulo", "Rio", "北京"],
+        *(np.array([7, 3, 90], kind) for kind in ("int8", "uint8", "int16", "int32", "int64")),
+    ],
+    ids=str,
+)
+def test_xgboost_matches_every_column_s_categories_by_name(names, tmp_path):
+    def table_of(rows):
+        return pd.DataFrame({"a": np.array(list("wxyz"))[rows % 4], "b": np.array(names)[rows % 3]}).astype("category")
+
+    rows, path, theirs = np.arange(120), tmp_path / "model.json", xgboost.XGBRegressor(enable_categorical=True)
+    ours = GradientBoostingRegressor(n_estimators=5).fit(table_of(rows), 50.0 * (rows % 2) + rows % 3)
+    ours.save_model(path)
+    GradientBoostingRegressor().load_model(path).save_model(path)
+    theirs.load_model(path)
+    lacking_one = table_of(np.array([1, 2, 3]))
+    np.testing.assert_array_equal(theirs.predict(lacking_one), ours.predict(lacking_one))
+
+
+def test_a_pruned_model_is_saved_without_its_deleted_nodes(tmp_path):
+    (x, y), path = table(300), tmp_path / "model.json"
+    theirs = xgboost.XGBRegressor(n_estimators=3, tree_method="exact", gamma=30).fit(x, y)
+    assert any(tree["tree_param"]["num_deleted"] != "0" for tree in stored_trees(theirs, path))
+    for tree in stored_trees(GradientBoostingRegressor().load_model(path), path):
+        assert len(tree["parents"]) == 1 + 2 * sum(child >= 0 for child in tree["left_children"])
+    again = xgboost.XGBRegressor()
+    again.load_model(path)
+    np.testing.assert_array_equal(again.predict(x), theirs.predict(x))
+
+
+@pytest.mark.usefixtures("either_backend")
+def test_one_huge_target_leaves_the_other_predictions_alone():
+    x = np.c_[np.arange(60) % 2, np.arange(60) == 0]
+    y = np.where(x[:, 1], 1e9, x[:, 0])
+    model = GradientBoostingRegressor(n_estimators=12, max_depth=2, learning_rate=1, reg_lambda=0).fit(x, y)
+    np.testing.assert_allclose(model.predict(x)[1:], y[1:], atol=1e-4)
+
+
+def test_the_best_iteration_is_saved(tmp_path):
+    ours = GradientBoostingRegressor(early_stopping_rounds=1).fit(*table(100), eval_set=[table(100, seed=5)])
+    ours.save_model(tmp_path / "model.json")
+    for loaded in (GradientBoostingRegressor(), xgboost.XGBRegressor()):
+        loaded.load_model(tmp_path / "model.json")
+        assert (loaded.best_iteration, loaded.best_score) == (ours.best_iteration, ours.best_score)
+
+
 def first_tree(learner):
     return learner["gradient_booster"]["model"]["trees"][0]
 

@@ -14,6 +14,7 @@ from fusedml.models.trees import inputs, objectives
 from fusedml.models.trees.estimator import Classifier, Regressor, Training, TreeEstimator
 from fusedml.models.trees.objectives import LOGISTIC, SOFTMAX, SQUARED_ERROR
 from fusedml.models.trees.tree import Forest, Tree
+from fusedml.models.trees.xgboost_json import Best
 
 
 class _Watched(NamedTuple):
@@ -92,14 +93,15 @@ class _GradientBoosting(TreeEstimator):
 
         metric = objectives.METRICS[objective]
         self.evals_result_ = {f"validation_{index}": {metric: each.losses} for index, each in enumerate(watched)}
+        best = None
         if self.early_stopping_rounds:
-            self.best_iteration_, self.best_score_ = int(np.argmin(watched[-1].losses)), min(watched[-1].losses)
-            trees = [own[: self.best_iteration_ + 1] for own in trees]
+            best = Best(int(np.argmin(watched[-1].losses)), min(watched[-1].losses))
+            trees = [own[: best.iteration + 1] for own in trees]
         if objective == SOFTMAX:  # older readers of XGBoost's format take one base score, and not one for each class
             trees = [
                 [first.shifted(offset), *rest] for (first, *rest), offset in zip(trees, start.tolist(), strict=True)
             ]
-        return self._keep(training, base_score, trees, 1)
+        return self._keep(training, base_score, trees, 1, best)
 
     @property
     def best_iteration(self) -> int:

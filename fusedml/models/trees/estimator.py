@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from numbers import Integral, Real
 from pathlib import Path
@@ -127,6 +128,9 @@ class TreeEstimator(BaseEstimator):
             targets = inputs.numbers(y, device)[:, None]
         if weights is not None and not weights.all():  # such rows must not place a cut either
             x, targets, weights = (each[weights > 0] for each in (x, targets, weights))
+        if weights is not None and weights.sum() < 2 * self.min_child_weight <= len(weights):
+            message = "sample_weight adds up to under twice min_child_weight, so no node can split: scale it up"
+            warnings.warn(message, stacklevel=3)
 
         counts = [None if each is None else len(each) for each in categories or [None] * x.shape[1]]
         penalties = Penalties(self.reg_lambda, self.reg_alpha, self.gamma, self.min_child_weight)
@@ -166,13 +170,22 @@ class TreeEstimator(BaseEstimator):
                     rounds, "Growing trees", total, completed=index + 1, console=console, transient=True, disable=quiet
                 )
 
-    def _keep(self, training: Training, base_score: float, trees: list[list[Tree]], parallel_trees: int) -> Self:
+    def _keep(
+        self,
+        training: Training,
+        base_score: float,
+        trees: list[list[Tree]],
+        parallel_trees: int,
+        best: xgboost_json.Best | None = None,
+    ) -> Self:
         names = list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
         columns = self.n_features_in_, names, training.categories, getattr(self, "classes_", None)
-        return self._adopt(xgboost_json.Model(training.objective, base_score, trees, parallel_trees, *columns))
+        return self._adopt(xgboost_json.Model(training.objective, base_score, trees, parallel_trees, *columns, best))
 
     def _adopt(self, model: xgboost_json.Model) -> Self:
         self._model, self._forest = model, Forest(model.trees)
+        if model.best is not None:
+            self.best_iteration_, self.best_score_ = model.best
         return self
 
     def _forget(self) -> None:
@@ -182,7 +195,7 @@ class TreeEstimator(BaseEstimator):
     def _margins(self, X: Any) -> Tensor:
         check_is_fitted(self)
         x = inputs.features(self, X, self._model.categories, inputs.device_for(self.device, X), reset=False)
-        return self._forest.sums(x) + self._model.base_margin
+        return self._forest.sums(x, self._model.base_margin)
 
 
 def _like(X: Any, result: Tensor) -> Any:

@@ -41,8 +41,14 @@ def categories_in(x: Any) -> Categories | None:
             raise ValueError(
                 f"column {name!r} has {len(dtype.categories):,} categories, and the most is {MOST_CATEGORIES}"
             )
-        found.append([as_plain(each) for each in dtype.categories] if dtype.name == "category" else None)
+        found.append(_listed(dtype.categories) if dtype.name == "category" else None)
     return found if any(each is not None for each in found) else None
+
+
+def _listed(categories: Any) -> list[Any]:
+    """Integers keep their width, since XGBoost refuses a frame whose categories have another than the model's."""
+    values = categories.to_numpy()
+    return list(values) if values.dtype.kind in "iu" else list(map(as_plain, categories))
 
 
 def as_plain(value: Any) -> Any:
@@ -83,7 +89,7 @@ def _encoded(frame: Any, categories: Categories) -> Any:
             if all(kinds) and kinds[0].isdisjoint(kinds[1]):
                 raise ValueError(
                     f"column {frame.columns[index]!r} has {as_plain(column.categories[0])!r}, "
-                    f"and in training had another type, as in {known[0]!r}"
+                    f"and in training had another type, as in {as_plain(known[0])!r}"
                 )
             encoded.isetitem(index, codes[column.codes])
         elif column.dtype.name == "category":

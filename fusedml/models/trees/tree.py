@@ -1,6 +1,6 @@
 """A fitted tree on the host, and many of them laid out for predicting."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +24,22 @@ class Tree(NamedTuple):
     right_sets: dict[int, np.ndarray]  # for a node that splits categories, the codes that go right
 
     def depth(self) -> int:
-        level, depth = np.zeros(1, np.int64), 0
-        while len(level := level[self.left[level] >= 0]):
-            level, depth = np.concatenate([self.left[level], self.right[level]]), depth + 1
-        return depth
+        return sum(1 for _ in self._levels()) - 1
+
+    def without_unreachable_nodes(self) -> "Tree":
+        """XGBoost's pruning leaves them in place."""
+        kept = np.sort(np.concatenate(list(self._levels())))
+        left, right, *others = (field[kept] for field in self[:-1])
+        children = (np.where(left >= 0, kept.searchsorted(side), -1).astype(np.int32) for side in (left, right))
+        sets = {int(kept.searchsorted(node)): codes for node, codes in self.right_sets.items() if node in kept}
+        return Tree._make([*children, *others, sets])
+
+    def _levels(self) -> Iterator[np.ndarray]:
+        level = np.zeros(1, np.int64)
+        while len(level):
+            yield level
+            level = level[self.left[level] >= 0]
+            level = np.concatenate([self.left[level], self.right[level]])
 
     def shifted(self, offset: float, scale: float = 1.0) -> "Tree":
         value, weight = (each * np.float32(scale) + np.float32(offset) for each in (self.value, self.weight))
@@ -56,13 +68,13 @@ class Forest:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_on_device": {}}  # so that a copy opens where there is no GPU
 
-    def sums(self, x: Tensor) -> Tensor:
+    def sums(self, x: Tensor, base: float = 0.0) -> Tensor:
         """[rows, outputs], for float32 features."""
         if x.device not in self._on_device:
             self._on_device[x.device] = [
                 None if each is None else torch.tensor(each, device=x.device) for each in self._arrays
             ]
-        return backend.choose("trees", x).forest_sums(x, *self._on_device[x.device])
+        return backend.choose("trees", x).forest_sums(x, *self._on_device[x.device], base)
 
 
 def _links(tree: Tree, root: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """XGBoost's JSON model. What it has no place for goes in `learner.attributes`, under "fusedml"."""
 
 import json
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fusedml.models import folder
-from fusedml.models.trees import objectives
+from fusedml.models.trees import objectives, xgboost_categories
 from fusedml.models.trees.inputs import Categories
 from fusedml.models.trees.objectives import LOGISTIC, SOFTMAX, SQUARED_ERROR
 from fusedml.models.trees.tree import Tree
@@ -17,7 +17,6 @@ from fusedml.models.trees.tree import Tree
 FORMAT_VERSION = 1
 
 _NO_PARENT = 2**31 - 1
-_INT64 = 15  # XGBoost's number for the type of a column's categories
 _NODE_FIELDS = {
     "left": ("left_children", np.int32),
     "right": ("right_children", np.int32),
@@ -30,6 +29,13 @@ _NODE_FIELDS = {
 }
 
 
+class Best(NamedTuple):
+    """Of a fit that stopped early."""
+
+    iteration: int
+    score: float
+
+
 class Model(NamedTuple):
     objective: str
     base_score: float  # as a prediction: for the logistic loss, a probability
@@ -39,6 +45,7 @@ class Model(NamedTuple):
     feature_names: list[str] | None
     categories: Categories | None
     classes: np.ndarray | None
+    best: Best | None
 
     @property
     def base_margin(self) -> float:
@@ -59,7 +66,7 @@ def write(model: Model, path: Path, parameters: dict[str, Any]) -> None:
         else {"reg_loss_param": {"scale_pos_weight": "1"}}
     )
     booster = {
-        "cats": _categories_for_xgboost(model.categories),
+        "cats": xgboost_categories.encode(model.categories),
         "gbtree_model_param": {"num_parallel_tree": str(parallel), "num_trees": str(len(order))},
         "iteration_indptr": list(range(0, len(order) + 1, outputs * parallel)),
         "tree_info": [k for k, _ in order],
@@ -67,7 +74,8 @@ def write(model: Model, path: Path, parameters: dict[str, Any]) -> None:
     }
     learner = {
         "attributes": {
-            "fusedml": json.dumps(own),
+            "fusedml": json.dumps(own, default=int),
+            **{f"best_{name}": str(value) for name, value in zip(Best._fields, model.best or (), strict=False)},
             "scikit_learn": json.dumps({"_estimator_type": "regressor" if model.classes is None else "classifier"}),
         },
         "feature_names": model.feature_names or [],
@@ -115,24 +123,6 @@ def _tree_as_json(tree: Tree, index: int, features: int) -> dict[str, Any]:
     }
 
 
-def _categories_for_xgboost(categories: Categories | None) -> dict[str, Any]:
-    """With these, XGBoost matches a frame's categories by name. It can do that only for ASCII text and integers."""
-    columns, encodings = [each or [] for each in categories or ()], []
-    for values in columns:
-        if values and all(type(value) is int and abs(value) < 2**63 for value in values):
-            encodings.append({"type": _INT64, "values": values})
-        elif all(isinstance(value, str) and value.isascii() for value in values):
-            offsets = list(accumulate(map(len, values), initial=0)) if values else []
-            encodings.append({"offsets": offsets, "values": list("".join(values).encode())})
-        else:
-            return _categories_for_xgboost(None)
-    return {
-        "enc": encodings,
-        "feature_segments": list(accumulate(map(len, columns), initial=0)) if columns else [],
-        "sorted_idx": [index for values in columns for index in sorted(range(len(values)), key=values.__getitem__)],
-    }
-
-
 def read(path: Path) -> tuple[Model, dict[str, Any]]:
     """Also returns the parameters that it was fitted with, if it is ours."""
     content = folder.read_json(path)
@@ -168,22 +158,26 @@ def _parsed(learner: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
     for group, tree in zip(groups, stored["trees"], strict=True):
         trees[range(outputs).index(group)].append(_tree_from_json(tree, features))
     _require({len(each) for each in trees} == {len(groups) // outputs // parallel * parallel}, "a round is not whole")
+    best = None
     if "best_iteration" in attributes:  # as XGBoost's estimators predict
-        trees = [each[: (max(int(attributes["best_iteration"]), 0) + 1) * parallel] for each in trees]
+        best = Best(max(int(attributes["best_iteration"]), 0), float(attributes.get("best_score", "nan")))
+        trees = [each[: (best.iteration + 1) * parallel] for each in trees]
 
     scores = np.array(sizes["base_score"].strip("[]").split(","), np.float32)
     _require(np.isfinite(scores).all() and len(scores) in (1, outputs), "its base_score makes no sense")
     if len(scores) > 1:
         trees = [[first.shifted(score), *rest] for (first, *rest), score in zip(trees, scores, strict=True)]
-    names, categories = learner.get("feature_names") or None, own.get("categories") or _categories_from_xgboost(stored)
+    names, cats = learner.get("feature_names") or None, stored.get("cats", {})
+    if not own.get("categories") and not xgboost_categories.has_true_names(cats):
+        raise _RefusedError("names categories outside ASCII, which XGBoost does not store whole")
+    categories = xgboost_categories.decode(cats, own.get("categories"))
     _require(all(each is None or len(each) == features for each in (names, categories)), "its columns do not add up")
     classes = None if objective == SQUARED_ERROR else np.arange(max(outputs, 2))
     if classes is not None and own:
         classes = np.array(own["classes"], own["classes_dtype"]).reshape(classes.shape)
     base_score = float(scores[0]) if len(scores) == 1 else 0.0
-    return Model(objective, base_score, trees, parallel, features, names, categories, classes), dict(
-        own.get("parameters", {})
-    )
+    model = Model(objective, base_score, trees, parallel, features, names, categories, classes, best)
+    return model, dict(own.get("parameters", {}))
 
 
 def _tree_from_json(stored: dict[str, Any], features: int) -> Tree:
@@ -207,20 +201,7 @@ def _tree_from_json(stored: dict[str, Any], features: int) -> Tree:
     _require(np.isfinite(np.delete(tree.value, list(tree.right_sets))).all(), "a threshold or a leaf is not finite")
     if len(codes) and not 0 <= codes.min() <= codes.max() < 256:
         raise _RefusedError("splits on a category's code that is outside 0 to 255")
-    return tree
-
-
-def _categories_from_xgboost(stored: dict[str, Any]) -> Categories | None:
-    found: Categories = []
-    for column in stored.get("cats", {}).get("enc", ()):
-        values = column["values"]
-        if "offsets" in column:
-            text = bytes(value % 256 for value in values)
-            values = [text[start:end].decode() for start, end in pairwise(column["offsets"])]
-            if not text.isascii():
-                raise _RefusedError("names categories outside ASCII, which XGBoost does not store whole")
-        found.append(values or None)
-    return found or None
+    return tree.without_unreachable_nodes()
 
 
 def _require(condition: Any, fault: str) -> None:
