@@ -41,6 +41,11 @@ class Adagrad(FusedStep, torch.optim.Adagrad):
         super().__init__(*args, **options)
         self.state.clear()  # torch has made it already, in each parameter's own dtype
 
+    def share_memory(self) -> None:
+        self.initialize_state()
+        for state in self.state.values():
+            state["sum"].share_memory_()
+
     @staticmethod
     def _rule_of(group: dict[str, Any]) -> Rule:
         return Rule("adagrad", ["sum"], [group["lr_decay"], group["eps"]], group["initial_accumulator_value"])

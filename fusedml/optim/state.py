@@ -3,11 +3,14 @@
 A step checks this a whole list at a time, which on a GPU can otherwise take the host longer than the update takes.
 """
 
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+_KIND, _SHAPE = attrgetter("dtype", "device"), attrgetter("shape")
 _HALF = (torch.float16, torch.bfloat16)
 _SHAPED_LIKE_PARAMETER = {
     "exp_avg",
@@ -41,50 +44,59 @@ class Operands(NamedTuple):
 def operands_of(params: list[Tensor], states: list[dict[str, Tensor]], rule: Rule) -> Operands:
     """For parameters of one device and dtype, which have gradients."""
     names = [*rule.moments, *["master"] * (params[0].dtype in _HALF)]
-    if not _is_ready(params, states, names):
+    layouts = list(map(_dense_like, params))
+    strides = list(map(Tensor.stride, layouts))
+    if not _is_ready(params, strides, states, names):
         for param, state in zip(params, states, strict=True):
             prepare(state, param, rule)
-    steps, *held = ([state[name] for state in states] for name in ("step", *names))
-    layouts = held[0] if held else [_dense_like(param) for param in params]
-    strides, grads = [layout.stride() for layout in layouts], [param.grad for param in params]
+    steps, *held = (list(map(itemgetter(name), states)) for name in ("step", *names))
 
     def laid_out(tensors: list[Any]) -> list[Tensor]:
-        alike = [tensor.stride() for tensor in tensors] == strides
+        alike = list(map(Tensor.stride, tensors)) == strides
         return tensors if alike else list(map(_laid_out_like, tensors, layouts))
 
-    masters = held[-1] if "master" in names else []
+    grads, masters = [param.grad for param in params], held[-1] if "master" in names else []
     return Operands(laid_out(params), laid_out(grads), steps, held[: len(rule.moments)], masters)
 
 
-def _is_ready(params: list[Tensor], states: list[dict[str, Tensor]], names: list[str]) -> bool:
-    """Whether `prepare` would change nothing."""
-    keys, device, dtype = {"step", *names}, params[0].device, state_dtype(params[0])
-    if not all(state.keys() == keys for state in states):
+def _is_ready(params: list[Tensor], strides: list[tuple], states: list[dict[str, Any]], names: list[str]) -> bool:
+    """True only if `prepare` would change nothing."""
+    keys, count, device = {"step", *names}, len(params), params[0].device
+    if [state.keys() for state in states] != [keys] * count:
         return False
-    if not names:
-        return all(state["step"].device == device for state in states)
-    held = [state[names[0]] for state in states]
-    same_kind = {(tensor.device, tensor.dtype) for tensor in held} == {(device, dtype)}
-    return same_kind and [tensor.shape for tensor in held] == [param.shape for param in params]
+    steps, *held = (list(map(itemgetter(name), states)) for name in ("step", *names))
+    if set(map(type, chain(steps, *held))) != {Tensor} or list(map(_KIND, steps)) != [(torch.float32, device)] * count:
+        return False
+    kinds, shapes = [(state_dtype(params[0]), device)] * count, list(map(_SHAPE, params))
+    return all(
+        list(map(_KIND, column)) == kinds
+        and list(map(_SHAPE, column)) == shapes
+        and list(map(Tensor.stride, column)) == strides
+        for column in held
+    )
 
 
-def prepare(state: dict[str, Tensor], param: Tensor, rule: Rule) -> None:
-    """Adds what the state lacks, and has it follow a parameter that was moved or cast."""
-    dtype = state_dtype(param)
-    if "step" not in state:  # torch's SGD keeps none, and all that matters there is whether it has begun
-        state["step"] = param.new_full((), len(state) > 0, dtype=torch.float32)
-    held = _first_held(state, rule)
-    fits = held is None or (held.shape, held.dtype) == (param.shape, dtype)
-    if not fits or (state["step"] if held is None else held).device != param.device:
-        state.update(adopted(state, param))
-    layout = _dense_like(param) if (held := _first_held(state, rule)) is None else held
-    for name in rule.moments:
-        if name not in state:
-            state[name] = torch.full_like(layout, rule.first_moment_value, dtype=dtype)
+def prepare(state: dict[str, Any], param: Tensor, rule: Rule) -> None:
+    """Adds what the state lacks, and has the rest follow a parameter that was moved or cast."""
+    dtype, device = state_dtype(param), param.device
+    for name in [name for name, value in state.items() if value is None]:
+        del state[name]
     if param.dtype not in _HALF:
         state.pop("master", None)
-    elif "master" not in state:
-        state["master"] = torch.empty_like(layout, dtype=dtype).copy_(param)
+    state.setdefault("step", len(state) > 0)  # torch's SGD keeps none, and all that matters is whether it has begun
+    form = param.shape, _dense_like(param).stride(), dtype, device
+    for name, value in state.items():
+        if _form(value) != (((), (), torch.float32, device) if name == "step" else form):
+            state[name] = _adopt(name, value, param)
+    for name in rule.moments:
+        if name not in state:
+            state[name] = torch.full_like(param, rule.first_moment_value, dtype=dtype)
+    if param.dtype in _HALF and "master" not in state:
+        state["master"] = param.to(dtype)
+
+
+def _form(value: Any) -> tuple | None:
+    return (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else None
 
 
 def state_dtype(param: Tensor) -> torch.dtype:
@@ -98,7 +110,9 @@ def adopted(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
 
 def _adopt(name: str, value: Any, param: Tensor) -> Any:
     if name == "step":
-        return torch.as_tensor(value).to(param.device, torch.float32, copy=True).reshape(())
+        if not isinstance(value, Tensor):  # a fill, unlike a copy from the host, can be captured in a graph
+            return param.new_full((), value, dtype=torch.float32)
+        return value.to(param.device, torch.float32, copy=True).reshape(())
     if name not in _SHAPED_LIKE_PARAMETER:
         return value
     if value.shape != param.shape:
@@ -106,12 +120,9 @@ def _adopt(name: str, value: Any, param: Tensor) -> Any:
     return torch.empty_like(param, dtype=state_dtype(param)).copy_(value)
 
 
-def _first_held(state: dict[str, Tensor], rule: Rule) -> Tensor | None:
-    return next((state[name] for name in (*rule.moments, "master") if name in state), None)
-
-
 def _dense_like(param: Tensor) -> Tensor:
-    return param if param.is_contiguous() else torch.empty_like(param)
+    dense = param.is_contiguous() or param.is_contiguous(memory_format=torch.channels_last)
+    return param if dense else torch.empty_like(param)
 
 
 def _laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:

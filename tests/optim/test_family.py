@@ -91,3 +91,40 @@ def test_the_state_follows_parameters_that_are_cast_or_laid_out_anew(rule, dtype
         twin.data.copy_(param)
     step_together([ours, theirs], 2)
     torch.testing.assert_close(list(map(ours.master_weight, own)), other, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "value"),
+    [
+        ("AdamW", "exp_avg_sq", lambda: torch.ones(5, 3, device=DEVICE).tril()),
+        ("AdamW", "step", lambda: torch.tensor(0)),
+        ("SGD", "momentum_buffer", lambda: None),
+    ],
+)
+def test_state_that_the_user_resets(rule, name, value):
+    own, other = twin_params()
+    options = {"momentum": 0.9} if rule == "SGD" else {}
+    optimizers = [
+        getattr(package, rule)(each, 0.01, **options) for package, each in ((optim, own), (torch.optim, other))
+    ]
+    step_together(optimizers, 1)
+    for optimizer, params in zip(optimizers, (own, other), strict=True):
+        optimizer.state[params[1]][name] = value()
+    step_together(optimizers, 2)
+    torch.testing.assert_close(own, other)
+
+
+def test_a_moment_of_another_shape_is_refused():
+    own = twin_params()[0]
+    optimizer = optim.Adam(own)
+    step_together([optimizer], 1)
+    optimizer.state[own[0]]["exp_avg_sq"] = torch.zeros(4, device=DEVICE)
+    with pytest.raises(ValueError, match=r"exp_avg_sq is \[4\], but its parameter is \[2100\]"):
+        optimizer.step()
+
+
+def test_adagrad_shares_its_sums():
+    optimizer = optim.Adagrad(twin_params()[0])
+    optimizer.share_memory()
+    step_together([optimizer], 1)
+    assert [state["sum"].is_shared() for state in optimizer.state.values()] == [True] * 3
