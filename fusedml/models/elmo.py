@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from fusedml import functional, modules
+from fusedml import modules
+from fusedml.models.recurrent import pack_ids
+from fusedml.modules import blocks
 
 
 class BidirectionalLM(nn.Module):
@@ -40,13 +42,11 @@ class BidirectionalLM(nn.Module):
         labels = torch.cat(
             [torch.where(following < 0, -100, each[following]) for each in (packed.data, packed.data[mirror])]
         )
-        return functional.linear_cross_entropy(self.dropout(hidden), self.output.weight, self.output.bias, labels)
+        return blocks.output_loss(self.output, self.dropout(hidden), labels)
 
     def _pack(self, ids: Tensor, lengths: Tensor) -> tuple[PackedSequence, Tensor, Tensor]:
         """Also, for each row, the row as far from its sequence's other end, and the next row or -1."""
-        if ids.ndim != 2 or lengths.shape != ids.shape[:1] or lengths.max() > ids.shape[1]:
-            raise ValueError(f"ids {list(ids.shape)} must be [batch, length], with a length for each that fits in it")
-        packed = pack_padded_sequence(ids, lengths.cpu(), batch_first=True, enforce_sorted=False)
+        packed = pack_ids(ids, lengths, most_dims=2)
         time, starts = torch.repeat_interleave(packed.batch_sizes), packed.batch_sizes.cumsum(0) - packed.batch_sizes
         sequence = torch.arange(len(time), device="cpu") - starts[time]
         left = lengths.cpu().sort(descending=True).values[sequence] - 1 - time

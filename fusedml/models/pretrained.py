@@ -74,6 +74,8 @@ class Pretrained(nn.Module):
             if part and (not stored or (resizing and stored[0].shape != param.shape)):
                 fresh.add(part)
                 stored = [_fresh_value(names[0], param.shape, config)]
+            if not stored:
+                raise ValueError(f"{source} has no weight {names[0]}, so it does not hold a whole {cls.__name__}")
             _check_stored(stored, names, param.shape, source)
             kind = kind or stored[0].dtype
             # One Parameter under all its names keeps tied weights tied. The copy frees it from the mapped file.
@@ -133,8 +135,6 @@ def _fresh_value(name: str, shape: torch.Size, config: Any) -> Tensor:
 
 
 def _check_stored(stored: list[Tensor], names: list[str], shape: torch.Size, source: folder.Source) -> None:
-    if not stored:
-        raise ValueError(f"{source} has no weight {names[0]}")
     if stored[0].shape != shape:
         raise ValueError(f"{source} has {names[0]} as {list(stored[0].shape)}, but its config implies {list(shape)}")
     if not all(torch.equal(stored[0], other) for other in stored[1:]):

@@ -9,6 +9,14 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from fusedml import modules
 
 
+def pack_ids(ids: Tensor, lengths: Tensor, most_dims: int) -> PackedSequence:
+    if not isinstance(lengths, Tensor):
+        raise TypeError(f"lengths must be a tensor, not {type(lengths).__name__}")
+    if not 2 <= ids.ndim <= most_dims or lengths.shape != ids.shape[:1] or lengths.max() > ids.shape[1]:
+        raise ValueError(f"ids {list(ids.shape)} must be [batch, length], with a length for each that fits in it")
+    return pack_padded_sequence(ids, lengths.cpu(), batch_first=True, enforce_sorted=False)
+
+
 class _OnBiLSTM(nn.Module):
     """`ids` is [batch, length], padded on the right, or [batch, length, features] to add up several embeddings for each
     token. `lengths` is best kept on the CPU.
@@ -35,9 +43,7 @@ class _OnBiLSTM(nn.Module):
         self.output = nn.Linear(2 * hidden_size, outputs)
 
     def _encode(self, ids: Tensor, lengths: Tensor) -> PackedSequence:
-        if ids.ndim not in (2, 3) or lengths.shape != ids.shape[:1] or lengths.max() > ids.shape[1]:
-            raise ValueError(f"ids {list(ids.shape)} must be [batch, length], with a length for each that fits in it")
-        packed = pack_padded_sequence(ids, lengths.cpu(), batch_first=True, enforce_sorted=False)
+        packed = pack_ids(ids, lengths, most_dims=3)
         tokens = self.embedding(packed.data)
         return self.lstm(packed._replace(data=self.dropout(tokens if ids.ndim == 2 else tokens.sum(1))))[0]
 

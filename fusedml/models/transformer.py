@@ -63,7 +63,7 @@ class Seq2SeqTransformer(Translator):
         decoder: Any = self.transformer.decoder
         if state is None and _can_be_bypassed(decoder):
             cache = Cache()
-            state = cache, [_sublayers_for_one_token(layer, cache, *encoded) for layer in decoder.layers]
+            state = cache, [_sublayers_for_one_token(*each, cache, *encoded) for each in enumerate(decoder.layers)]
         if state is None:
             return self.decode(target, encoded)[:, -1], None
         cache, layers = state
@@ -71,7 +71,7 @@ class Seq2SeqTransformer(Translator):
         for layer, sublayers in zip(decoder.layers, layers, strict=True):
             x = blocks.run_sublayers(x, sublayers, layer.norm_first)
         cache.length += 1
-        return decoder.norm(x)[:, 0], state
+        return (x if decoder.norm is None else decoder.norm(x))[:, 0], state
 
     def _embed(self, embedding: nn.Embedding, ids: Tensor, first_position: int = 0) -> Tensor:
         words, width = embedding(ids), embedding.embedding_dim
@@ -88,7 +88,9 @@ def _can_be_bypassed(decoder: Any) -> bool:
     )
 
 
-def _sublayers_for_one_token(layer: Any, cache: Cache, memory: Tensor, padding: Tensor) -> list[blocks.Sublayer]:
+def _sublayers_for_one_token(
+    index: int, layer: Any, cache: Cache, memory: Tensor, padding: Tensor
+) -> list[blocks.Sublayer]:
     """A decoder layer that projects the source once, and each token of the target once."""
     own, cross = layer.self_attn, layer.multihead_attn
     for_queries, *for_source = zip(cross.in_proj_weight.chunk(3), cross.in_proj_bias.chunk(3), strict=True)
@@ -96,7 +98,7 @@ def _sublayers_for_one_token(layer: Any, cache: Cache, memory: Tensor, padding: 
 
     def to_target(x: Tensor) -> blocks.Branch:
         qkv = functional.linear(x, own.in_proj_weight, own.in_proj_bias)
-        return _output_of(own, cache.attend(own, qkv, own.head_dim, None, own.dropout * own.training))
+        return _output_of(own, cache.attend(index, qkv, own.head_dim, None, own.dropout * own.training))
 
     def to_source(x: Tensor) -> blocks.Branch:
         q = functional.linear(x, *for_queries)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedml import functional
 from fusedml.models.decoding import decode
+from fusedml.modules import blocks
 
 
 class Translator(nn.Module):
@@ -35,10 +35,9 @@ class Translator(nn.Module):
 
     def loss(self, source: Tensor, target: Tensor) -> Tensor:
         """The mean over every token but the first and the padding."""
-        hidden, weights = self.decode(target[:, :-1], self.encode(source)), (self.output.weight, self.output.bias)
-        return functional.linear_cross_entropy(
-            hidden, *weights, target[:, 1:], self.pad_id, "mean", self.label_smoothing
-        )
+        hidden, labels = self.decode(target[:, :-1], self.encode(source)).flatten(0, 1), target[:, 1:].flatten()
+        options: dict[str, Any] = {"ignore_index": self.pad_id, "label_smoothing": self.label_smoothing}
+        return blocks.output_loss(self.output, hidden, labels, **options)
 
     @torch.no_grad()
     def generate(self, source: Tensor, start_id: int, end_id: int, max_new_tokens: int, **sampling: Any) -> Tensor:

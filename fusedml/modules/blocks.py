@@ -131,12 +131,12 @@ def apply_linear(linear: Any, x: Tensor) -> Tensor:
     return functional.linear(x, linear.weight, linear.bias) if is_plain_linear(linear) else linear(x)
 
 
-def output_loss(linear: Any, hidden: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
-    """cross_entropy(linear(hidden), labels), in at least float32."""
-    dtype = torch.promote_types(hidden.dtype, torch.float32)
+def output_loss(linear: Any, hidden: Tensor, labels: Tensor, reduction: str = "mean", **options: Any) -> Tensor:
+    """cross_entropy(linear(hidden), labels), in at least float32, for a vector of labels."""
+    dtype, options = torch.promote_types(hidden.dtype, torch.float32), options | {"reduction": reduction}
     if not is_plain_linear(linear):
-        return functional.cross_entropy(linear(hidden).to(dtype), labels.long(), reduction=reduction)
-    return functional.linear_cross_entropy(hidden, linear.weight, linear.bias, labels, reduction=reduction, dtype=dtype)
+        return functional.cross_entropy(linear(hidden).to(dtype), labels.long(), **options)
+    return functional.linear_cross_entropy(hidden, linear.weight, linear.bias, labels, dtype=dtype, **options)
 
 
 def activated(x: Tensor, linear: Any, activation: Any, dropout: Any = None) -> Tensor:

@@ -71,6 +71,7 @@ def linear_cross_entropy(
     # Logits that take less room than the weight's gradient are kept for backward, and others are computed again.
     recomputed = functools.partial(checkpoint, _slice_terms, use_reentrant=False, preserve_rng_state=False)
     terms_of: Any = _slice_terms if len(hidden) <= hidden.shape[1] else recomputed
+    hidden = hidden.to(torch.promote_types(hidden.dtype, torch.float32))  # so that its gradient adds up in float32
     terms = [
         terms_of(hidden, weights[index], biases[index], target - index * width, smoothing / classes, 1 - smoothing)
         for index in range(len(weights))
@@ -88,7 +89,7 @@ def _slice_terms(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, each_share: float, target_share: float
 ) -> tuple[Tensor, Tensor]:
     """This slice's log-sum-exp, and its part of the logit that the smoothed target expects."""
-    logits = _logits(hidden, weight, bias)
+    logits = _logits(hidden.to(weight.dtype), weight, bias)
     column = target.clamp(0, weight.shape[0] - 1)
     wanted = torch.where(column == target, logits.gather(1, column[:, None])[:, 0], 0) * target_share
     if each_share:

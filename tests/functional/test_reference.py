@@ -108,3 +108,20 @@ def test_dropout_keeps_the_rate_and_the_mean(p):
     assert (first == 0).float().mean().item() == pytest.approx(p, abs=0.0015)
     assert first.max().item() == pytest.approx(1 / (1 - p) if p < 1 else 0)
     assert p == 1 or not torch.equal(first, y())
+
+
+def test_a_sliced_loss_adds_up_its_half_precision_gradient_in_float32(monkeypatch):
+    for name in ("_SLICE_ELEMENTS", "_NARROWEST_SLICE"):
+        monkeypatch.setattr(importlib.import_module("fusedml.reference.cross_entropy"), name, 8)
+    hidden, weight, target = torch.randn(32, 8).bfloat16(), (torch.randn(2000, 8) / 4 + 0.5).bfloat16(), torch.arange(32)
+
+    def gradient(loss, dtype):
+        x = hidden.to(dtype).requires_grad_()
+        return torch.autograd.grad(loss(x, weight.to(dtype)), x)[0].double()
+
+    def stock(x, weight):
+        return F.cross_entropy(F.linear(x, weight), target)
+
+    ours = gradient(lambda *both: functional.linear_cross_entropy(*both, None, target), torch.bfloat16)
+    exact = gradient(stock, torch.float64)
+    assert (ours - exact).norm() <= 2 * (gradient(stock, torch.bfloat16) - exact).norm()

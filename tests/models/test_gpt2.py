@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import transformers
@@ -47,10 +49,27 @@ def test_the_cache_takes_any_number_of_tokens_at_a_time(pair, recording):
     torch.testing.assert_close(torch.cat(pieces, dim=1), model(IDS).logits, **CLOSE)
 
 
+def test_a_prompt_s_cache_can_be_copied_and_continued(pair):
+    model = pair[0]
+    with torch.inference_mode():
+        cache = model(IDS[:, :4]).past_key_values
+    with torch.no_grad():
+        with pytest.raises(ValueError, match="a batch of other than 1"):
+            model(IDS[:1, 4:], cache)
+        for each in (copy.deepcopy(cache), cache):
+            torch.testing.assert_close(model(IDS[:, 4:], each).logits, model(IDS).logits[:, 4:], **CLOSE)
+
+
+def test_a_hooked_block_is_called(pair):
+    for model in pair:
+        model.transformer.h[0].register_forward_hook(lambda module, args, output: output.flip(-1))
+    assert_twins(*pair, lambda model: model(IDS).logits)
+
+
 @pytest.mark.usefixtures("either_backend")
 def test_greedy_text_from_padded_prompts(pair):
     ours, theirs = (
-        model.generate(IDS, attention_mask=(IDS != 0).long(), max_new_tokens=6, pad_token_id=0) for model in pair
+        model.generate(IDS, attention_mask=(IDS != 0).float(), max_new_tokens=6, pad_token_id=0) for model in pair
     )
     assert torch.equal(ours, theirs)
 

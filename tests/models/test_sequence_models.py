@@ -62,6 +62,14 @@ def test_a_token_at_a_time_gives_the_whole_pass(name):
         torch.testing.assert_close(hidden, whole, **CLOSE)
 
 
+@pytest.mark.parametrize(("name", "second"), [("transformer", TARGET), ("lstm", TARGET), ("elmo", LENGTHS)])
+def test_the_loss_calls_a_hooked_output_layer(name, second):
+    twins = pair(name)
+    for model in twins:
+        model.output.register_forward_hook(lambda module, args, logits: 3 * logits)
+    assert_twins(*twins, lambda model: model.loss(SOURCE, second))
+
+
 def test_generating_calls_a_hooked_layer():
     model, calls = pair("transformer")[0].eval(), []
     written = model.generate(SOURCE, 1, 99, 4)

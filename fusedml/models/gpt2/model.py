@@ -85,7 +85,7 @@ class GPT2LMHeadModel(Pretrained):
         mask = (
             None
             if attention_mask is None or attention_mask.all()
-            else F.pad(attention_mask, (0, max_new_tokens), value=1)
+            else F.pad(attention_mask != 0, (0, max_new_tokens), value=1)
         )
         if mask is not None and not mask[:, input_ids.shape[1] - 1].all():
             raise ValueError("a prompt ends in padding; pad on the left, as with the tokenizer's padding_side='left'")
