@@ -3,10 +3,11 @@
 Usage: python -m examples.embed_sentences [MODEL]
 """
 
-import sys
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
+import typer
 from transformers import AutoModel, AutoTokenizer
 
 import fusedml
@@ -15,7 +16,7 @@ QUERY = "How do I get a new card?"
 CANDIDATES = ["Lost cards are replaced within a week.", "Rates change.", "The branch closes early on public holidays."]
 
 
-def main(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
+def main(name: Annotated[str, typer.Argument()] = "sentence-transformers/all-MiniLM-L6-v2") -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = fusedml.patch(AutoModel.from_pretrained(name).to(device), unpad=True)
     batch = AutoTokenizer.from_pretrained(name)([QUERY, *CANDIDATES], padding=True, return_tensors="pt").to(device)
@@ -30,4 +31,4 @@ def main(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    typer.run(main)

@@ -26,6 +26,8 @@ def fit(
     plot: Path | None = None,
 ) -> float:
     """`loss` takes the indices of a batch's examples. Returns the score after the last epoch."""
+    if plot is not None:
+        plot.parent.mkdir(parents=True, exist_ok=True)
     optimizer = optim.AdamW(model.parameters(), lr, max_grad_norm=5.0)
     batches = -(-examples // batch_size)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, epochs * batches + 2, pct_start=0.2)

@@ -3,9 +3,10 @@
 Usage: python -m examples.patch_classifier [MODEL]
 """
 
-import sys
+from typing import Annotated
 
 import torch
+import typer
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import fusedml
@@ -13,7 +14,7 @@ import fusedml
 TEXTS = ["A quiet, patient film that stays with you for days.", "Dull.", "I wanted to like it, and could not."]
 
 
-def main(name: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english") -> None:
+def main(name: Annotated[str, typer.Argument()] = "distilbert/distilbert-base-uncased-finetuned-sst-2-english") -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForSequenceClassification.from_pretrained(name).to(device)
     batch = AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt").to(device)
@@ -30,4 +31,4 @@ def main(name: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    typer.run(main)

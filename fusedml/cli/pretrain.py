@@ -61,7 +61,8 @@ def pretrain(
 
     if ranks.leads and not outcome.signal and (last := outcome.last):
         where = "" if objective == "causal" else " at [MASK]"
-        say(f"Held-out loss{where}: {last.held_out_loss:.3f}, against a unigram loss of {last.unigram_loss:.3f}")
+        if last.held_out_loss is not None:
+            say(f"Held-out loss{where}: {last.held_out_loss:.3f}, against a unigram loss of {last.unigram_loss:.3f}")
         for example in examples:
             typer.echo()
             say(example.text)

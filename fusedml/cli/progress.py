@@ -1,4 +1,4 @@
-"""Progress: a bar on a terminal, and a line for each evaluation anywhere."""
+"""Progress: a bar on a terminal, and about ten lines anywhere."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,13 +23,16 @@ class _TerminalReporter(Reporter):
             self._progress.reset(self._bar, total=total, completed=done)
         self._progress.update(self._bar, completed=done, description=description or task, visible=True)
 
-    def record(self, record: Record, steps: int) -> None:
+    def record(self, record: Record, steps: int, milestone: bool) -> None:
         line = f"step {record.step:>{len(str(steps))}}/{steps}  loss {record.loss:.3f}"
         line += f"  {record.tokens_per_second:,.0f} tokens/s"
         self.advance("Training", record.step, steps, line)
         if record.held_out_loss is not None:
-            accuracy = "" if record.accuracy is None else f"  accuracy {record.accuracy:.1%}"
-            say(f"{line}  held out {record.held_out_loss:.3f}{accuracy}")
+            line += f"  held out {record.held_out_loss:.3f}"
+        if record.accuracy is not None:
+            line += f"  accuracy {record.accuracy:.1%}"
+        if milestone:
+            say(line)
 
 
 @contextmanager

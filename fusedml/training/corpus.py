@@ -13,6 +13,7 @@ END_OF_DOCUMENT = ""
 
 _KINDS_IN_FOLDERS = (".txt", *tables.KINDS)
 _OTHER_TABLES = (".json", ".parquet", ".xlsx")
+_ARCHIVES = (".bz2", ".xz", ".zst", ".zip", ".7z", ".tar", ".tgz")
 
 
 class Corpus:
@@ -68,6 +69,8 @@ class Corpus:
             text_files.check_file(path)
             if text_files.kind_of(path) in _OTHER_TABLES:
                 raise ValueError(f"{path} is a kind of table that is not read; save it as .jsonl or .csv")
+            if text_files.kind_of(path) in _ARCHIVES:
+                raise ValueError(f"{path} is an archive, and only a single gzipped file is read; unpack it first")
             return [path]
         if without is not None and without.resolve() == path.resolve():
             raise ValueError(f"--out {without} is the corpus's own folder; choose another, or one within it")

@@ -59,6 +59,8 @@ def finetune(options: FinetuneOptions, ranks: Ranks, reporter: Reporter) -> loop
     )
     if table.truncated:
         reporter.say(f"{table.truncated:,} of them are cut short at {seq_len} tokens")
+    if test_table is not None and test_table.truncated:
+        reporter.say(f"{test_table.truncated:,} rows of --eval are cut short at {seq_len} tokens")
     if (unknown := (table.tokens == tokenizer.token_to_id(vocabulary.UNK)).mean()) > vocabulary.NOTABLE_UNKNOWN_SHARE:
         reporter.say(f"Warning: {unknown:.0%} of the tokens are {vocabulary.UNK}; the model was not made for this text")
 
@@ -79,6 +81,7 @@ def finetune(options: FinetuneOptions, ranks: Ranks, reporter: Reporter) -> loop
     steps = 1 + sum(1 for _ in takewhile(lambda examples: examples < epochs * len(table.labels), taken))
     settings = options.settings(ranks.device, "batch_size", lr=lr, epochs=epochs, seq_len=seq_len)
     settings |= {"the table": table.digest, "the model": starting.digest_of(model, ranks)}
+    settings["the table of --eval"] = test_table and test_table.digest
     reporter.say(starting.announcement(options.model, model, f"{epochs:g} epochs in {steps:,} steps", ranks))
     evaluate = dict if test is None else functools.partial(test.evaluate, ranks)
     job = loop.Job(task, evaluate, tokenizer, int(seq_len), lr, steps, settings)

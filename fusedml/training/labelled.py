@@ -4,6 +4,7 @@ import hashlib
 import re
 from array import array
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -48,7 +49,7 @@ def read_labelled(
     """Given `names`, no other label may occur."""
     text_files.check_file(path)
     if text_files.kind_of(path) not in tables.KINDS:
-        raise ValueError(f"{path} must be a table: {', '.join(tables.KINDS)}")
+        raise ValueError(f"{path} must be a table, with a name that ends in one of {', '.join(tables.KINDS)}")
     room = seq_len - (PAIR_FRAME if columns.pair else SINGLE_FRAME)
     found = {name: index for index, name in enumerate(names or ())}
     rows = _examples(path, encoding, columns, found, may_add=names is None, longest=_CHARACTERS_FOR_EACH_TOKEN * room)
@@ -118,4 +119,4 @@ def _in_order(names: list[str], path: Path) -> list[str]:
             raise ValueError(
                 f"{path} has the labels {other!r} and {name!r}, which differ only in form; use one of them"
             )
-    return sorted(names, key=(lambda name: (len(name), name)) if all(map(str.isdigit, names)) else None)
+    return sorted(sorted(names), key=Decimal) if all(map(str.isdecimal, names)) else sorted(names)

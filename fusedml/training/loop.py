@@ -172,7 +172,7 @@ class _Loop:
         progress.reported_step = progress.step
         if self.folder:
             self.folder.append(record)
-        self.reporter.record(record, self.job.steps)
+        self.reporter.record(record, self.job.steps, milestone=evaluating)
         self._timed_from = time.perf_counter(), progress.tokens
         return record
 
@@ -185,4 +185,6 @@ class _Loop:
 
     def _check_finite(self, finite: bool) -> None:
         if not finite:
-            raise FloatingPointError(f"the loss became NaN or infinite by step {self.progress.step}; try a lower --lr")
+            raise FloatingPointError(
+                f"the loss became NaN or infinite by step {self.progress.step}; try a lower --lr, in a new --out"
+            )

@@ -51,7 +51,7 @@ class TextObjective:
         return self.model.summed_losses(self.framer.unpack(*inputs[:4]), *inputs[4:])
 
     def evaluate(self, ranks: Ranks, log_frequencies: np.ndarray) -> dict[str, float]:
-        """Over the same targets at every call."""
+        """Over the same targets at every call. A text of a few words may have none, and then has no figures."""
         sums, counts, unigram = torch.zeros(self.terms, dtype=torch.float64, device=ranks.device), [0] * self.terms, 0.0
         for index, batch in enumerate(self.batches.once()):
             for part in batch.parts:
@@ -60,9 +60,11 @@ class TextObjective:
                 counts = np.add(counts, part_counts).tolist()
                 unigram -= float(log_frequencies[self.word_labels(inputs)].sum())
         unigram, *totals = ranks.sum([unigram, *sums.tolist(), *counts])
+        if not totals[self.terms]:
+            return {}
         means = np.divide(totals[: self.terms], np.maximum(totals[self.terms :], 1)).tolist()
         figures = dict(zip(("held_out_loss", "next_sentence_loss"), means, strict=False))
-        return figures | {"unigram_loss": unigram / max(totals[self.terms], 1)}
+        return figures | {"unigram_loss": unigram / totals[self.terms]}
 
 
 class Objective(TextObjective):

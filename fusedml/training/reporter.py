@@ -12,5 +12,5 @@ class Reporter:
     def advance(self, task: str, done: int, total: int) -> None:
         pass
 
-    def record(self, record: Record, steps: int) -> None:
+    def record(self, record: Record, steps: int, milestone: bool) -> None:
         pass

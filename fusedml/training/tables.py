@@ -14,6 +14,7 @@ KINDS = (".csv", ".tsv", ".jsonl")
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # for a table of one column; no text holds it
 _MOST_LINES_ABOVE_HEADER = 100
+_HOW_TO_QUOTE = "put quotes around that cell, and double those within it"
 
 
 class Row(NamedTuple):
@@ -81,17 +82,22 @@ def _separated_rows(path: Path, lines: Iterator[str], text_field: str) -> Iterat
                     f"put quotes around text that holds {separator!r}"
                 )
             if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                raise ValueError(
-                    f"{path}, line {line}, opens a quote that takes in the rows after it: "
-                    "put quotes around that cell, and double those within it"
-                )
-            # Joining two files leaves the second one's header in.
-            if any(map(str.strip, cells)) and list(map(folded, cells[: len(names)])) != names:
+                raise ValueError(f"{path}, line {line}, opens a quote that takes in the rows after it: {_HOW_TO_QUOTE}")
+            if sorted(map(folded, cells[: len(names)])) == sorted(names):  # joining two files leaves a header in
+                names = list(map(folded, cells[: len(names)]))
+            elif any(map(str.strip, cells)):
+                if folded(text_field) in names[len(cells) :]:
+                    raise ValueError(
+                        f"{path}, line {line}, ends before its {text_field!r} column: separate its cells with "
+                        f"{separator!r}, and put quotes around text that has a line break"
+                    )
                 cells += [""] * (len(names) - len(cells))
                 yield Row(path, line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
             line = above + reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"{path}, line {line}, has a quote that is not closed properly: {error}") from error
+        raise ValueError(
+            f"{path}, line {line}, has a quote that is not closed at the end of its cell ({error}): {_HOW_TO_QUOTE}"
+        ) from error
 
 
 def _find_header(path: Path, top: list[str], text_field: str) -> tuple[int, str, list[str]]:
@@ -99,8 +105,12 @@ def _find_header(path: Path, top: list[str], text_field: str) -> tuple[int, str,
     separators = sorted(_SEPARATORS, key=lambda each: (each == "\t") != (text_files.kind_of(path) == ".tsv"))
     if headers := [header for each in separators if (header := _header_with(each, top, text_field))]:
         return min(headers, key=lambda header: header[0])
-    number, first = next((number, line) for number, line in enumerate(top, start=1) if line.strip())
-    names = max((next(csv.reader([first], delimiter=each)) for each in separators), key=len)
+    rows = [
+        (number, max((next(csv.reader([line], delimiter=each)) for each in separators), key=len))
+        for number, line in enumerate(top, start=1)
+        if line.strip()
+    ]
+    number, names = next((row for row in rows[:2] if len(row[1]) > 1), rows[0])  # which passes over a title
     raise ValueError(
         f"{path}, line {number}, has no column {text_field!r} among {_listed(names)}; choose one with --text-field, "
         "or delete that line if it is a title"

@@ -67,6 +67,7 @@ def test_a_text_with_nothing_to_hold_out_trains(text, tmp_path):
     result = fusedml("pretrain", "corpus.txt", "--out", "run", *SMALL)
     assert result.exit_code == 0
     assert "losses are on the training text" in result.stdout
+    assert "[MASK]: 0.000" not in result.stdout
 
 
 def test_no_path_trains_on_the_python_documentation(tmp_path, monkeypatch):

@@ -79,7 +79,8 @@ def test_one_long_row_does_not_change_the_batch_size():
 def test_it_resumes_and_takes_a_classifier_for_other_labels():
     run = ["finetune", "base", "clean.csv", "--epochs", 4, "--out"]
     assert fusedml(*run, "unbroken").exit_code == fusedml(*run, "run", "--max-minutes", 1e-9).exit_code == 0
-    assert fusedml(*run, "run", "--resume").exit_code == 0
+    assert_one_line_error(fusedml(*run, "run", "--resume", "--eval", "clean.csv"), "the table of --eval has changed")
+    assert "  loss " in fusedml(*run, "run", "--resume").stdout
     torch.testing.assert_close(weights(Path("run")), weights(Path("unbroken")), rtol=0, atol=0)
     Path("three.csv").write_text(CLEAN + "old owls,c\n")
     assert fusedml("finetune", "run", "three.csv", "--out", "again", "--epochs", 1).exit_code == 0
@@ -94,8 +95,16 @@ def test_it_resumes_and_takes_a_classifier_for_other_labels():
         'Animals\n\ntext;kind\n"red foxes,\njump";b\nblue whales;a\n;\n',
         'sep=\t\ntext\tlabel\n"red foxes,\njump"\tb\nblue whales\ta',
         '"text", "label"\n"red foxes,\njump", "b"\n\ufeffText,Label\n"blue whales", "a"\n',
+        'text,label\n"red foxes,\njump",b\nlabel,text\na,blue whales\n',
     ],
-    ids=["BOM and CRLF", "case and empty rows", "title and semicolons", "tabs", "spaces and joined files"],
+    ids=[
+        "BOM and CRLF",
+        "case and empty rows",
+        "title and semicolons",
+        "tabs",
+        "spaces and joined files",
+        "joined in another order",
+    ],
 )
 def test_however_the_table_was_saved_it_is_the_same(content, tokenizer):
     Path("saved.CSV").write_bytes(content.encode())
