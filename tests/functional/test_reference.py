@@ -113,7 +113,11 @@ def test_dropout_keeps_the_rate_and_the_mean(p):
 def test_a_sliced_loss_adds_up_its_half_precision_gradient_in_float32(monkeypatch):
     for name in ("_SLICE_ELEMENTS", "_NARROWEST_SLICE"):
         monkeypatch.setattr(importlib.import_module("fusedml.reference.cross_entropy"), name, 8)
-    hidden, weight, target = torch.randn(32, 8).bfloat16(), (torch.randn(2000, 8) / 4 + 0.5).bfloat16(), torch.arange(32)
+    hidden, weight, target = (
+        torch.randn(32, 8).bfloat16(),
+        (torch.randn(2000, 8) / 4 + 0.5).bfloat16(),
+        torch.arange(32),
+    )
 
     def gradient(loss, dtype):
         x = hidden.to(dtype).requires_grad_()

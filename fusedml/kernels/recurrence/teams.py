@@ -91,7 +91,9 @@ def store_gates(ptr, row, unit, inside, gates, UNITS: tl.constexpr):
 
 @Tunable
 def recurrence_forward_settings(gpu: Gpu, units: int, sequences: int, itemsize: int) -> Settings:
-    return _tile(units, sequences, min(units, 128 // itemsize))
+    # Before sm_90 the compiler unrolls a product of eight slices, and then spills.
+    depth = 64 if gpu.capability < 90 and units == 512 and itemsize == 2 and sequences < 64 else 128
+    return _tile(units, sequences, min(units, depth // itemsize))
 
 
 @Tunable
