@@ -176,23 +176,27 @@ def partition(
 def forest_sums(
     x: Tensor, roots: Tensor, depths: Tensor, links: Tensor, values: Tensor, sets: Tensor | None, base: float
 ) -> Tensor:
-    tests, children, depth = links[:, 0], links[:, 1:].flatten(), int(depths.max())
+    tests, children, depth = links[:, 0], links[:, 1:].flatten().long(), int(depths.max())
     features, missing_right, sums = (tests >> 2).long(), tests & 1 == 0, []
-    for some in x.split(max(_AT_ONCE // 2 // roots.numel(), 1)):
-        node, has_missing = roots.flatten().repeat(len(some)), bool(some.isnan().any())
+    for some in x.split(max(_AT_ONCE // roots.numel(), 1)):
+        node, has_missing = roots.flatten().long().expand(len(some), -1), bool(some.isnan().any())
         for _ in range(depth):
-            value = some.gather(1, features.index_select(0, node).view(len(some), roots.numel())).flatten()
-            right = value >= values.index_select(0, node)
+            value = some.gather(1, _look_up(features, node))
+            right = value >= _look_up(values, node)
             if sets is not None:
                 known = (value >= 0) & (value < 256)
                 category = torch.where(known, value, 0).int()
-                member = sets.flatten().index_select(0, 8 * node + (category >> 5)) >> (category & 31) & 1 != 0
-                right = torch.where(tests.index_select(0, node) & 2 != 0, member & known, right)
+                member = _look_up(sets.flatten(), 8 * node + (category >> 5)) >> (category & 31) & 1 != 0
+                right = torch.where(_look_up(tests, node) & 2 != 0, member & known, right)
             if has_missing:
-                right = torch.where(value.isnan(), missing_right.index_select(0, node), right)
-            node = children.index_select(0, 2 * node + right)
-        sums.append(_added_in_order(base, values.index_select(0, node).view(len(some), *roots.shape)))
+                right = torch.where(value.isnan(), _look_up(missing_right, node), right)
+            node = _look_up(children, right.add(node, alpha=2))
+        sums.append(_added_in_order(base, _look_up(values, node).view(len(some), *roots.shape)))
     return torch.cat(sums)
+
+
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    return table.expand(len(indices), -1).gather(1, indices)  # which, unlike index_select, uses every thread
 
 
 def _added_in_order(base: float, leaves: Tensor) -> Tensor:
