@@ -1,6 +1,8 @@
 """Beside the real xgboost package: its splits, and its JSON format both ways."""
 
 import json
+from contextlib import nullcontext
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ from fusedml.models.trees import GradientBoostingClassifier, GradientBoostingReg
 from tests.support.tables import frame, table
 
 xgboost = pytest.importorskip("xgboost")
+CITIES, READS_UTF8 = ["São Paulo", "Rio", "北京"], tuple(map(int, xgboost.__version__.split(".")[:2])) >= (3, 4)
 TASKS = {
     "Regressor": lambda y: y,
     "Classifier": lambda y: (y > 0).astype(int),
@@ -92,8 +95,11 @@ def test_a_split_of_a_category_s_missing_values_from_the_rest(tmp_path):
 @pytest.mark.parametrize(
     "names",
     [
-        ["São Paulo", "Rio", "北京"],
-        *(np.array([7, 3, 90], kind) for kind in ("int8", "uint8", "int16", "int32", "int64")),
+        pytest.param(CITIES, marks=pytest.mark.skipif(not READS_UTF8, reason="this XGBoost garbles such names")),
+        *(
+            np.array([7, 3, 90], kind)
+            for kind in ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+        ),
     ],
     ids=str,
 )
@@ -108,6 +114,15 @@ def test_xgboost_matches_every_column_s_categories_by_name(names, tmp_path):
     theirs.load_model(path)
     lacking_one = table_of(np.array([1, 2, 3]))
     np.testing.assert_array_equal(theirs.predict(lacking_one), ours.predict(lacking_one))
+
+
+def test_names_outside_ascii_are_matched_or_refused_both_ways(tmp_path):
+    x, y, path = pd.DataFrame({"city": pd.Categorical(CITIES * 9)}), [0, 1, 2] * 9, tmp_path / "model.json"
+    for fitted, loaded in permutations([GradientBoostingRegressor(), xgboost.XGBRegressor(enable_categorical=True)]):
+        fitted.fit(x, y).save_model(path)
+        with nullcontext() if READS_UTF8 else pytest.raises(ValueError, match=r"outside ASCII|can't decode"):
+            loaded.load_model(path)
+            np.testing.assert_allclose(loaded.predict(x), fitted.predict(x), atol=1e-6)
 
 
 def test_a_pruned_model_is_saved_without_its_deleted_nodes(tmp_path):

@@ -1,10 +1,6 @@
-"""The `cats` of XGBoost's JSON model, by which it matches a frame's categories to their codes by name.
+"""The `cats` of XGBoost's JSON model, by which it matches a frame's categories to their codes by name."""
 
-XGBoost cuts a column's UTF-8 at offsets that count characters. So outside ASCII the names that it stores, and compares
-with a frame's, are not the true ones.
-"""
-
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from numbers import Integral
 from typing import Any
 
@@ -12,9 +8,9 @@ import numpy as np
 
 from fusedml.models.trees.inputs import Categories
 
-# XGBoost's numbers for the types of integer that it can save.
-_TYPE_NUMBERS: dict[type, int] = {np.int8: 9, np.uint8: 10, np.int16: 11, np.int32: 13, np.int64: 15}
-_TYPES = {number: kind for kind, number in _TYPE_NUMBERS.items()}
+# XGBoost's numbers for the types of integer.
+_TYPES = dict(enumerate((np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64), start=9))
+_TYPE_NUMBERS: dict[type, int] = {kind: number for number, kind in _TYPES.items()}
 
 
 def encode(categories: Categories | None) -> dict[str, Any]:
@@ -29,15 +25,16 @@ def encode(categories: Categories | None) -> dict[str, Any]:
 def _encoded_column(values: list[Any]) -> tuple[dict[str, Any], list[Any]]:
     """Also the names that XGBoost compares. A column of a type that it does not take is named by its codes."""
     if all(isinstance(value, str) for value in values):
-        offsets = list(accumulate(map(len, values), initial=0)) if values else []
-        text = "".join(values).encode()[: sum(map(len, values))]
-        return {"offsets": offsets, "values": np.frombuffer(text, np.int8).tolist()}, _cut(text, offsets)
+        names = [np.frombuffer(value.encode(), np.int8).tolist() for value in values]  # it sorts bytes as signed
+        offsets = list(accumulate(map(len, names), initial=0)) if names else []
+        return {"offsets": offsets, "values": list(chain.from_iterable(names))}, names
     numbers = list(map(int, values)) if _are_integers(values) else list(range(len(values)))
     return {"type": _TYPE_NUMBERS.get(type(values[0]), _TYPE_NUMBERS[np.int64]), "values": numbers}, numbers
 
 
-def has_true_names(cats: dict[str, Any]) -> bool:
-    return all(_text_of(column).isascii() for column in cats.get("enc", ()) if "offsets" in column)
+def has_true_names(cats: dict[str, Any], version: list[int]) -> bool:
+    """Before 3.4, XGBoost cut a column's UTF-8 at offsets that count characters."""
+    return version >= [3, 4] or all(_text_of(column).isascii() for column in cats.get("enc", ()) if "offsets" in column)
 
 
 def decode(cats: dict[str, Any], true_names: Categories | None) -> Categories | None:
@@ -51,7 +48,8 @@ def decode(cats: dict[str, Any], true_names: Categories | None) -> Categories | 
 
 def _decoded_column(column: dict[str, Any]) -> list[Any] | None:
     if "offsets" in column:
-        return [name.decode() for name in _cut(_text_of(column), column["offsets"])] or None
+        text = _text_of(column)
+        return [text[start:end].decode() for start, end in pairwise(column["offsets"])] or None
     return column["values"] or None
 
 
@@ -61,7 +59,3 @@ def _are_integers(values: list[Any]) -> bool:
 
 def _text_of(column: dict[str, Any]) -> bytes:
     return bytes(value % 256 for value in column["values"])
-
-
-def _cut(text: bytes, offsets: list[int]) -> list[bytes]:
-    return [text[start:end] for start, end in pairwise(offsets)]

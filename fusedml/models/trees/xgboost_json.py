@@ -127,7 +127,7 @@ def read(path: Path) -> tuple[Model, dict[str, Any]]:
     """Also returns the parameters that it was fitted with, if it is ours."""
     content = folder.read_json(path)
     try:
-        return _parsed(content["learner"])
+        return _parsed(content["learner"], content["version"])
     except _RefusedError as error:
         raise ValueError(f"{path} {error}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -139,7 +139,7 @@ class _RefusedError(Exception):
     pass
 
 
-def _parsed(learner: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+def _parsed(learner: dict[str, Any], version: list[int]) -> tuple[Model, dict[str, Any]]:
     attributes, sizes, booster = learner["attributes"], learner["learner_model_param"], learner["gradient_booster"]
     own, objective = json.loads(attributes.get("fusedml", "{}")), learner["objective"]["name"]
     if own and own["format"] != FORMAT_VERSION:
@@ -168,8 +168,8 @@ def _parsed(learner: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
     if len(scores) > 1:
         trees = [[first.shifted(score), *rest] for (first, *rest), score in zip(trees, scores, strict=True)]
     names, cats = learner.get("feature_names") or None, stored.get("cats", {})
-    if not own.get("categories") and not xgboost_categories.has_true_names(cats):
-        raise _RefusedError("names categories outside ASCII, which XGBoost does not store whole")
+    if not own.get("categories") and not xgboost_categories.has_true_names(cats, version):
+        raise _RefusedError("names categories outside ASCII, which XGBoost stores whole only from 3.4")
     categories = xgboost_categories.decode(cats, own.get("categories"))
     _require(all(each is None or len(each) == features for each in (names, categories)), "its columns do not add up")
     classes = None if objective == SQUARED_ERROR else np.arange(max(outputs, 2))
